@@ -1,0 +1,37 @@
+"""Compare training checkpoints tensor by tensor. What this module does not export is private."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from monitor.api import diff_checkpoints as diff_checkpoints
+    from monitor.api import open_checkpoint as open_checkpoint
+    from monitor.diff.engine import TensorDiffEngine as TensorDiffEngine
+    from monitor.diff.engine import TensorSnapshot as TensorSnapshot
+    from monitor.diff.results import DiffKind as DiffKind
+    from monitor.diff.results import DiffSummary as DiffSummary
+    from monitor.diff.results import TensorDiff as TensorDiff
+    from monitor.errors import CheckpointError as CheckpointError
+
+# Names load on first use, so that `ckptmon --help` and a trainer's hook pay only for what they touch.
+_HOMES = {
+    "CheckpointError": "monitor.errors",
+    "DiffKind": "monitor.diff.results",
+    "DiffSummary": "monitor.diff.results",
+    "TensorDiff": "monitor.diff.results",
+    "TensorDiffEngine": "monitor.diff.engine",
+    "TensorSnapshot": "monitor.diff.engine",
+    "diff_checkpoints": "monitor.api",
+    "open_checkpoint": "monitor.api",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'monitor' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,26 @@
+"""The public functions that take paths."""
+
+from os import PathLike
+from pathlib import Path
+
+from monitor.diff.compare import compare
+from monitor.diff.results import DEFAULT_THRESHOLD, TensorDiff
+from monitor.formats.checkpoint import Checkpoint, ReadOptions
+from monitor.formats.opening import read_checkpoint
+
+Location = str | PathLike[str]
+
+
+def open_location(location: Location, options: ReadOptions | None = None) -> Checkpoint:
+    """Open a checkpoint as a person names it."""
+    return read_checkpoint(Path(location).expanduser().absolute(), options)
+
+
+def open_checkpoint(path: Location) -> Checkpoint:
+    """Read a checkpoint's structure, from its file or folder. Raises CheckpointError."""
+    return open_location(path)
+
+
+def diff_checkpoints(old_path: Location, new_path: Location, threshold: float = DEFAULT_THRESHOLD) -> list[TensorDiff]:
+    """Compare two checkpoints, in any two formats. The results are sorted by name."""
+    return compare(open_location(old_path).tensors, open_location(new_path).tensors, threshold).diffs

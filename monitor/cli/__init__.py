@@ -1,0 +1,46 @@
+"""The `ckptmon` command. Each command's module imports its heavy parts only when it runs."""
+
+import sys
+
+import typer
+
+from monitor.cli import diff
+from monitor.errors import UserError
+from monitor.text import printable
+
+app = typer.Typer(
+    help="Watch training checkpoints, compare them tensor by tensor, and say when a run goes bad.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+app.command()(diff.diff)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"ckptmon {version('checkpoint-monitor')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: bool = typer.Option(False, "--version", callback=_print_version, is_eager=True, help="Print the version."),
+) -> None:
+    pass
+
+
+def main() -> None:
+    try:
+        app(prog_name="ckptmon")
+    except UserError as error:
+        for line in error.lines():
+            print(f"ckptmon: {printable(line)}", file=sys.stderr)
+        sys.exit(2)
+    except Exception:
+        # Python's own exit code, 1, would read as "the checkpoints differ".
+        sys.excepthook(*sys.exc_info())
+        sys.exit(2)

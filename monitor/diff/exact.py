@@ -1,0 +1,86 @@
+"""The exact path: any dtype, in float64, with NumPy alone."""
+
+import math
+
+import numpy as np
+
+from monitor.diff.sums import Sums, bounded, cosine_of, merge
+from monitor.diff.tensor import Array
+
+_BLOCK = 1 << 16  # keeps the float64 temporaries in the processor's cache
+# Sums of squares between these bounds can be multiplied without leaving float64.
+_SMALLEST_SAFE, _LARGEST_SAFE = 1e-140, 1e140
+
+
+def widen(values: Array) -> Array:
+    return values.astype(np.complex128 if values.dtype.kind == "c" else np.float64, copy=False)
+
+
+def _split(values: Array) -> tuple[Array, Array | None]:
+    """Values as a high and a low part that float64 holds exactly. Only 64-bit integers need the second."""
+    if values.dtype.kind not in "iu" or values.dtype.itemsize < 8:
+        return widen(values), None
+    low = values & values.dtype.type(0xFFFFFFFF)
+    return widen(values - low), widen(low)
+
+
+def _dot(left: Array, right: Array) -> float:
+    # Not BLAS, whose own threads would escape the thread limit.
+    return float(np.einsum("i,i", left.conj(), right).real)
+
+
+def _scaled(values: Array) -> tuple[Array, float, float]:
+    """The values over a scale at which squaring them is safe, that scale, and the sum of those squares."""
+    squares = _dot(values, values)
+    if _SMALLEST_SAFE < squares < _LARGEST_SAFE:
+        return values, 1.0, squares
+    scale = bounded(float(np.abs(values).max()))
+    if not scale:
+        return values, 1.0, 0.0
+    values = values / scale
+    return values, scale, _dot(values, values)
+
+
+def compare_exactly(old: Array, new: Array, threshold: float) -> Sums:
+    """Statistics of two flat arrays of one length, which is not 0."""
+    starts = range(0, len(new), _BLOCK)
+    return merge([_compare_block(old[at : at + _BLOCK], new[at : at + _BLOCK], threshold) for at in starts])
+
+
+def _compare_block(old: Array, new: Array, threshold: float) -> Sums:
+    with np.errstate(all="ignore"):
+        (before, old_low), (after, new_low) = _split(old), _split(new)
+        step = after - before
+        if old_low is not None or new_low is not None:
+            step += (0 if new_low is None else new_low) - (0 if old_low is None else old_low)
+            before, after = widen(old), widen(new)
+        gap = np.abs(step)
+        largest = float(gap.max())
+        nans = infs = nonfinite_changes = 0
+        if not math.isfinite(largest):
+            finite_after, nan_after = np.isfinite(after), np.isnan(after)
+            usable = np.isfinite(before) & finite_after
+            alike = (before == after) | (np.isnan(before) & nan_after)
+            nans = int(np.count_nonzero(nan_after))
+            infs = len(after) - int(np.count_nonzero(finite_after)) - nans
+            nonfinite_changes = int(np.count_nonzero(~(usable | alike)))
+            before, after = np.where(usable, before, 0), np.where(usable, after, 0)
+            gap = np.where(usable, np.minimum(gap, np.finfo(np.float64).max), 0)
+            largest = float(gap.max())
+        changed = int(np.count_nonzero(gap > threshold))
+        gap, gap_scale, gap_squares = _scaled(gap)
+        before, old_scale, old_squares = _scaled(before)
+        after, new_scale, new_squares = _scaled(after)
+        return Sums(
+            elements=len(gap),
+            changed=changed + nonfinite_changes,
+            max_abs=largest,
+            mean_abs=float(gap.sum()) / len(gap) * gap_scale,
+            distance=bounded(math.sqrt(gap_squares) * gap_scale),
+            old_norm=bounded(math.sqrt(old_squares) * old_scale),
+            new_norm=bounded(math.sqrt(new_squares) * new_scale),
+            cosine=cosine_of(_dot(before, after), old_squares, new_squares),
+            nans=nans,
+            infs=infs,
+            nonfinite_changes=nonfinite_changes,
+        )

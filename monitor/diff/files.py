@@ -1,0 +1,89 @@
+"""Reading by offset. Files are never mapped, locked or left open."""
+
+import os
+import stat
+import time
+from collections.abc import Callable, Hashable
+from contextlib import ExitStack
+from typing import Any, Protocol, Self, TypeVar
+
+from monitor.errors import Changed, Unreadable, from_os_error
+
+_MOST_OPEN = 64
+
+
+class _Closable(Protocol):
+    def close(self) -> object: ...
+
+
+_Resource = TypeVar("_Resource", bound=_Closable)
+
+
+def open_regular(path: str | os.PathLike[str]) -> int:
+    """A read-only descriptor. Without O_NONBLOCK, opening a pipe would wait for ever."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    except OSError as error:
+        raise from_os_error(path, error) from error
+    if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+        os.close(descriptor)
+        raise Unreadable(path, "it is not a regular file", "save the checkpoint to a file first")
+    return descriptor
+
+
+class Pace:
+    """Holds one thread to a number of bytes a second."""
+
+    def __init__(self, bytes_per_second: float | None) -> None:
+        self._rate = bytes_per_second
+        self._due = time.monotonic()
+
+    def spend(self, size: int) -> None:
+        if self._rate:
+            self._due += size / self._rate
+            time.sleep(max(0.0, self._due - time.monotonic()))
+
+
+class Files:
+    """What one thread holds open for one piece of work."""
+
+    def __init__(self, bytes_per_second: float | None = None) -> None:
+        self._pace = Pace(bytes_per_second)
+        self._descriptors: dict[str, int] = {}
+        self._resources: dict[Hashable, Any] = {}
+
+    def read_into(self, path: str, offset: int, out: memoryview) -> None:
+        """Fill the byte buffer `out`. Readers check sizes first, so a short read means that the file was cut."""
+        descriptor = self._descriptors.get(path)
+        if descriptor is None:
+            if len(self._descriptors) >= _MOST_OPEN:
+                os.close(self._descriptors.pop(next(iter(self._descriptors))))
+            descriptor = self._descriptors[path] = open_regular(path)
+        done = 0
+        while done < len(out):
+            try:
+                size = os.preadv(descriptor, [out[done:]], offset + done)
+            except OSError as error:
+                raise from_os_error(path, error) from error
+            if not size:
+                raise Changed(path)
+            done += size
+        self._pace.spend(done)
+
+    def resource(self, key: Hashable, create: Callable[[], _Resource]) -> _Resource:
+        """State that a source keeps between reads, such as a decompressor. The least recently used is closed."""
+        resource: _Resource = self._resources.pop(key) if key in self._resources else create()
+        self._resources[key] = resource
+        if len(self._resources) > _MOST_OPEN:
+            self._resources.pop(next(iter(self._resources))).close()
+        return resource
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with ExitStack() as stack:
+            for descriptor in self._descriptors.values():
+                stack.callback(os.close, descriptor)
+            for resource in self._resources.values():
+                stack.callback(resource.close)

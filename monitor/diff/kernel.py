@@ -1,0 +1,224 @@
+"""The compiled path: one vectorised pass over every dtype that float32 holds exactly.
+
+A block of 4,096 elements is widened and summed in float32 in a single loop, and the blocks are added in float64.
+A block that float32 cannot do justice to is done again in float64.
+"""
+
+import math
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import njit, types
+from numba.extending import intrinsic
+
+from monitor.diff.sums import Sums, cosine_of
+from monitor.diff.tensor import Array
+
+_BLOCK = 4096
+_F32, _BF16, _F16, _INT8, _UINT8, _E4M3, _E5M2, _TABLE = range(8)
+_CODES = {
+    "float32": _F32,
+    "bfloat16": _BF16,
+    "float16": _F16,
+    "int8": _INT8,
+    "uint8": _UINT8,
+    "float8_e4m3fn": _E4M3,
+    "float8_e5m2": _E5M2,
+}
+_STORED_AS = {1: np.uint8, 2: np.uint16, 4: np.float32}
+_CHANGED, _MAX, _ABS, _GAP2, _OLD2, _NEW2, _DOT, _NANS, _INFS, _NONFINITE = range(10)
+_MAGNITUDE, _INFINITY = 0x7FFFFFFF, 0x7F800000
+_TINY_SQUARES = 1e-24  # below this, squares that underflowed could matter to their sum
+
+# Reassociation lets sums vectorise. The other fast-math flags would assume that there is no NaN.
+_compiled = njit(nogil=True, cache=True, fastmath={"reassoc", "contract"}, error_model="numpy")
+# Inlined into a caller whose dtype codes are constants, so that no branch on them is left in a loop.
+_inlined = njit(fastmath={"reassoc", "contract"}, error_model="numpy", forceinline=True)
+
+
+@intrinsic
+def _bits(_context: Any, value: Any) -> Any:
+    return types.int32(types.float32), lambda _c, builder, _s, args: builder.bitcast(args[0], ir.IntType(32))
+
+
+@intrinsic
+def _from_bits(_context: Any, value: Any) -> Any:
+    return types.float32(types.int32), lambda _c, builder, _s, args: builder.bitcast(args[0], ir.FloatType())
+
+
+@intrinsic
+def _from_half(_context: Any, value: Any) -> Any:
+    def generate(_c: Any, builder: Any, _s: Any, args: Any) -> Any:
+        return builder.fpext(builder.bitcast(args[0], ir.HalfType()), ir.FloatType())
+
+    return types.float32(types.uint16), generate
+
+
+@_inlined
+def _widen(stored: Any, code: int, table: Array) -> Any:
+    if code == _BF16:
+        return _from_bits(np.int32(np.uint16(stored) << 16))
+    if code == _F16:
+        return _from_half(np.uint16(stored))
+    if code == _INT8:
+        return np.float32(np.int8(stored))
+    if code == _E5M2:
+        return _from_half(np.uint16(np.uint8(stored) << 8))
+    if code == _E4M3:
+        # Shifted into a float16, the value is 2**8 too small. All ones is the only NaN.
+        shifted = np.uint16((np.int8(stored) << 7) & 0xBF80)
+        return _from_half(np.uint16(0x7E00) if np.uint16(shifted & 0x3F80) == 0x3F80 else shifted) * np.float32(256)
+    if code == _TABLE:
+        return table[np.uint8(stored)]
+    return np.float32(stored)
+
+
+@_inlined
+def _any_nonzero(values: Array, code: int, table: Array) -> bool:
+    seen = np.int32(0)
+    for i in range(len(values)):
+        seen = np.int32(seen | _bits(_widen(values[i], code, table)))
+    return bool(seen & _MAGNITUDE)
+
+
+@_inlined
+def _add_quickly(old: Array, new: Array, codes: tuple[int, int], tables: Array, below: int, totals: Array) -> bool:
+    """Add one block, or return False and add nothing. `below` is the bits of the threshold, rounded down."""
+    gaps = gap2 = old2 = new2 = dot = np.float32(0)
+    largest = changed = np.int32(0)
+    limit, nearest = np.int32(below), np.uint32(2)
+    old_table, new_table = tables[0], tables[1]
+    for i in range(len(new)):
+        before, after = _widen(old[i], codes[0], old_table), _widen(new[i], codes[1], new_table)
+        # The order of a magnitude's bits is that of its values, with NaN on top.
+        bits = np.int32(_bits(after - before) & _MAGNITUDE)
+        gap = _from_bits(bits)
+        largest = max(largest, bits)
+        changed = np.int32(changed + (bits > limit))
+        nearest = min(nearest, np.uint32(bits - limit))
+        gaps += gap
+        gap2 += gap * gap
+        old2 += before * before
+        new2 += after * after
+        dot += before * after
+    # A rounded difference right at the threshold could truly lie on either side of it.
+    if largest >= _INFINITY or (limit and nearest < 2) or not math.isfinite(gap2 + old2 + new2):
+        return False
+    if (
+        (gap2 < _TINY_SQUARES and largest)
+        or (old2 < _TINY_SQUARES and _any_nonzero(old, codes[0], old_table))
+        or (new2 < _TINY_SQUARES and _any_nonzero(new, codes[1], new_table))
+    ):
+        return False
+    totals[_CHANGED] += changed
+    totals[_MAX] = max(totals[_MAX], _from_bits(largest))
+    totals[_ABS] += gaps
+    totals[_GAP2] += gap2
+    totals[_OLD2] += old2
+    totals[_NEW2] += new2
+    totals[_DOT] += dot
+    return True
+
+
+@_inlined
+def _set_aside_nonfinite(
+    old: Array, new: Array, codes: tuple[int, int], tables: Array, finite: Array, totals: Array
+) -> int:
+    """Count the pairs with a non-finite side, and widen the block into `finite` with those pairs as zeros."""
+    nans = infs = changes = aside = np.int32(0)
+    old_table, new_table, old_out, new_out = tables[0], tables[1], finite[0], finite[1]
+    for i in range(len(new)):
+        before, after = _bits(_widen(old[i], codes[0], old_table)), _bits(_widen(new[i], codes[1], new_table))
+        old_size, new_size = np.int32(before & _MAGNITUDE), np.int32(after & _MAGNITUDE)
+        unusable = max(old_size, new_size) >= _INFINITY
+        differ = (before != after) & (min(old_size, new_size) <= _INFINITY)
+        nans = np.int32(nans + (new_size > _INFINITY))
+        infs = np.int32(infs + (new_size == _INFINITY))
+        changes = np.int32(changes + (unusable & differ))
+        aside = np.int32(aside + unusable)
+        old_out[i] = _from_bits(np.int32(0) if unusable else before)
+        new_out[i] = _from_bits(np.int32(0) if unusable else after)
+    totals[_NANS] += nans
+    totals[_INFS] += infs
+    totals[_NONFINITE] += changes
+    return int(aside)
+
+
+@_compiled
+def _add_carefully(old: Array, new: Array, threshold: float, totals: Array) -> None:
+    for i in range(len(new)):
+        before, after = np.float64(old[i]), np.float64(new[i])
+        gap = abs(after - before)
+        totals[_CHANGED] += gap > threshold
+        totals[_MAX] = max(totals[_MAX], gap)
+        totals[_ABS] += gap
+        totals[_GAP2] += gap * gap
+        totals[_OLD2] += before * before
+        totals[_NEW2] += after * after
+        totals[_DOT] += before * after
+
+
+@cache
+def _adder(old_code: int, new_code: int) -> Callable[[Array, Array, Array, float, Array], None]:
+    """The pass for one pair of dtypes. It is compiled on first use and then kept in numba's cache."""
+
+    def add(old: Array, new: Array, tables: Array, threshold: float, totals: Array) -> None:
+        codes = (old_code, new_code)
+        finite = np.empty((2, _BLOCK + 16), np.float32)
+        below = _bits(np.float32(threshold))
+        below -= _from_bits(below) > threshold
+        awkward = False
+        for start in range(0, len(new), _BLOCK):
+            before, after = old[start : start + _BLOCK], new[start : start + _BLOCK]
+            # Non-finite values come in runs, so after one such block the first try would be wasted.
+            if not awkward and _add_quickly(before, after, codes, tables, below, totals):
+                continue
+            aside = _set_aside_nonfinite(before, after, codes, tables, finite, totals)
+            awkward = aside > 0
+            finite_before, finite_after = finite[0, : len(after)], finite[1, : len(after)]
+            if aside < len(after) and not _add_quickly(
+                finite_before, finite_after, (_F32, _F32), tables, below, totals
+            ):
+                _add_carefully(finite_before, finite_after, threshold, totals)
+
+    compiled: Callable[[Array, Array, Array, float, Array], None] = _compiled(add)
+    return compiled
+
+
+@cache
+def _decoding(old: np.dtype[Any], new: np.dtype[Any]) -> tuple[int, int, Array] | None:
+    if not all(dtype.name in _CODES or dtype.itemsize == 1 for dtype in (old, new)):
+        return None
+    tables = np.zeros((2, 256), np.float32)
+    for table, dtype in zip(tables, (old, new), strict=True):
+        if dtype.name not in _CODES:
+            table[:] = np.arange(256, dtype=np.uint8).view(dtype).astype(np.float32)
+    return _CODES.get(old.name, _TABLE), _CODES.get(new.name, _TABLE), tables
+
+
+def compare_quickly(old: Array, new: Array, threshold: float) -> Sums | None:
+    """Statistics of two flat arrays of one length, which is not 0. None for dtypes that need the exact path."""
+    decoding = _decoding(old.dtype, new.dtype)
+    if decoding is None:
+        return None
+    old_code, new_code, tables = decoding
+    totals = np.zeros(10)
+    before, after = old.view(_STORED_AS[old.itemsize]), new.view(_STORED_AS[new.itemsize])
+    _adder(old_code, new_code)(before, after, tables, float(threshold), totals)
+    changed, largest, gaps, gap2, old2, new2, dot, nans, infs, nonfinite = totals.tolist()
+    return Sums(
+        len(new),
+        int(changed + nonfinite),
+        largest,
+        gaps / len(new),
+        math.sqrt(gap2),
+        math.sqrt(old2),
+        math.sqrt(new2),
+        cosine_of(dot, old2, new2),
+        int(nans),
+        int(infs),
+        int(nonfinite),
+    )

@@ -1,0 +1,40 @@
+"""What tensor names say about their tensors."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable
+from fnmatch import fnmatchcase
+
+_WRAPPERS = re.compile(r"(?:^|(?<=\.))(?:module|_orig_mod)\.")
+_BUFFERS = re.compile(
+    r"(?:running|moving)_(?:mean|var|variance)\b|num_batches_tracked|batch_normalization.*/vars/[23]$"
+)
+
+
+def bare(name: str) -> str:
+    """The name without what DataParallel and torch.compile put into it."""
+    return _WRAPPERS.sub("", name)
+
+
+def rewrapped(old: Collection[str], new: Collection[str]) -> dict[str, str]:
+    """For new names that differ from one old name only by such a wrapper, that old name."""
+    gone = [name for name in old if name not in new]
+    come = [name for name in new if name not in old]
+    if not (gone and come):
+        return {}
+    before, after = _unambiguous(gone), _unambiguous(come)
+    return {name: before[key] for key, name in after.items() if key in before}
+
+
+def _unambiguous(names: list[str]) -> dict[str, str]:
+    counts = Counter(map(bare, names))
+    return {key: name for name in names if counts[key := bare(name)] == 1}
+
+
+def is_buffer(name: str) -> bool:
+    """BatchNorm statistics follow the data, not the optimizer."""
+    return _BUFFERS.search(name) is not None
+
+
+def matches(name: str, patterns: Iterable[str]) -> bool:
+    return any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)

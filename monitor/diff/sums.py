@@ -1,0 +1,60 @@
+"""Statistics of a stretch of element pairs, in a form that merges without overflow."""
+
+import math
+import sys
+from collections.abc import Sequence
+from typing import NamedTuple
+
+
+class Sums(NamedTuple):
+    """Norms and a cosine stand in for sums of squares and products, which float64 values could overflow."""
+
+    elements: int = 0
+    changed: int = 0
+    max_abs: float = 0.0
+    mean_abs: float = 0.0
+    distance: float = 0.0
+    old_norm: float = 0.0
+    new_norm: float = 0.0
+    cosine: float = 0.0
+    nans: int = 0
+    infs: int = 0
+    nonfinite_changes: int = 0
+
+
+def bounded(value: float) -> float:
+    return min(value, sys.float_info.max)
+
+
+def cosine_of(dot: float, old_squares: float, new_squares: float) -> float:
+    if not (old_squares and new_squares):
+        return 0.0
+    return max(-1.0, min(1.0, dot / math.sqrt(old_squares * new_squares)))
+
+
+def merge(parts: Sequence[Sums]) -> Sums:
+    if len(parts) == 1:
+        return parts[0]
+    elements = sum(part.elements for part in parts)
+    if not elements:
+        return Sums()
+    old_norm = bounded(math.hypot(*(part.old_norm for part in parts)))
+    new_norm = bounded(math.hypot(*(part.new_norm for part in parts)))
+    shares = [(part.old_norm / (old_norm or 1), part.new_norm / (new_norm or 1), part.cosine) for part in parts]
+    return Sums(
+        elements=elements,
+        changed=sum(part.changed for part in parts),
+        max_abs=max(part.max_abs for part in parts),
+        mean_abs=bounded(sum(part.mean_abs * (part.elements / elements) for part in parts)),
+        distance=bounded(math.hypot(*(part.distance for part in parts))),
+        old_norm=old_norm,
+        new_norm=new_norm,
+        cosine=cosine_of(
+            sum(old * new * cosine for old, new, cosine in shares),
+            sum(old * old for old, _, _ in shares),
+            sum(new * new for _, new, _ in shares),
+        ),
+        nans=sum(part.nans for part in parts),
+        infs=sum(part.infs for part in parts),
+        nonfinite_changes=sum(part.nonfinite_changes for part in parts),
+    )

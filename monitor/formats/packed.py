@@ -1,0 +1,30 @@
+"""Values narrower than a byte."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from monitor.diff.files import Files
+from monitor.diff.tensor import Array, Source
+
+
+@dataclass(frozen=True, slots=True)
+class Packed:
+    """Several values to a byte of `octets`, the first in the lowest bits."""
+
+    octets: Source
+    dtype: np.dtype[Any]
+    bits: int
+
+    @property
+    def sequential(self) -> bool:
+        return self.octets.sequential
+
+    def read(self, files: Files, start: int, out: Array) -> None:
+        per_byte = 8 // self.bits
+        packed = np.empty(-(-len(out) // per_byte), np.uint8)
+        self.octets.read(files, start // per_byte, packed)
+        for place in range(per_byte):
+            values = out.view(np.uint8)[place::per_byte]
+            values[:] = (packed[: len(values)] >> (place * self.bits)) & ((1 << self.bits) - 1)

@@ -1,0 +1,40 @@
+"""Renaming and filtering a checkpoint's tensors."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+
+from monitor.diff.names import bare, matches
+from monitor.diff.tensor import Tensor
+from monitor.errors import Unsupported
+from monitor.formats.checkpoint import Checkpoint, ReadOptions
+
+
+def remapped(name: str, rules: Iterable[tuple[str, str]]) -> str:
+    for pattern, replacement in rules:
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+def is_wanted(name: str, options: ReadOptions) -> bool:
+    spellings = {name, bare(name)}
+    if options.include and not any(matches(spelling, options.include) for spelling in spellings):
+        return False
+    return not any(matches(spelling, options.exclude) for spelling in spellings)
+
+
+def select(checkpoint: Checkpoint, options: ReadOptions) -> Checkpoint:
+    """Rename first, so that filters speak of the names that are shown."""
+    if not (options.remap or options.include or options.exclude):
+        return checkpoint
+    tensors: dict[str, Tensor] = {}
+    origins: dict[str, str] = {}
+    for original, tensor in checkpoint.tensors.items():
+        name = remapped(original, options.remap)
+        if not is_wanted(name, options):
+            continue
+        if name in tensors:
+            cause = f"the remap rules turn both {origins[name]} and {original} into {name}"
+            raise Unsupported(checkpoint.path, cause, "make the rules more specific")
+        tensors[name], origins[name] = replace(tensor, name=name), original
+    return replace(checkpoint, tensors=tensors)
