@@ -45,12 +45,13 @@ def assert_like_reference(old, new, effort, threshold=1e-6):
         np.isnan(b).sum(),
         np.isinf(b).sum(),
     )
-    found = diff.max_abs_diff, diff.mean_abs_diff, diff.l2_distance, diff.relative_change
+    found = diff.max_abs_diff, diff.mean_abs_diff, diff.l2_distance, diff.relative_change or 0
     distance = np.linalg.norm(gap)
-    wanted = gap.max(initial=0), gap.sum() / len(a), distance, distance / norms[0] if norms[0] else None
+    wanted = gap.max(initial=0), gap.sum() / len(a), distance, distance / norms[0] if norms[0] else 0
     assert found == pytest.approx(wanted, rel=1e-5, abs=0)
-    cosine = a[finite] @ b[finite] / norms[0] / norms[1] if all(norms) else None
-    assert diff.cosine_similarity == pytest.approx(cosine, abs=1e-5)
+    assert (diff.relative_change is None, diff.cosine_similarity is None) == (not norms[0], not all(norms))
+    if all(norms):
+        assert diff.cosine_similarity == pytest.approx(a[finite] @ b[finite] / norms[0] / norms[1], abs=1e-5)
 
 
 def test_statistics_cover_all_elements():
