@@ -6,13 +6,15 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 from xxhash import xxh3_128
 
 from monitor.diff.names import bare, rewrapped
 from monitor.diff.pieces import Executor, Method, Span, cut, default_threads, on_threads
 from monitor.diff.results import DEFAULT_THRESHOLD, DiffKind, TensorDiff
+from monitor.diff.sketch import SKETCH_SIZE, SketchSpec, Update, is_trainable
 from monitor.diff.sums import Sums, bounded, merge
-from monitor.diff.tensor import Tensor, is_integral
+from monitor.diff.tensor import Array, Tensor, is_integral
 
 Progress = Callable[[int, int], None]
 """Told the work done and the whole, in one unit."""
@@ -34,6 +36,8 @@ class Comparison:
     diffs: list[TensorDiff]
     fingerprint: str | None = None
     """Of the new side's names, types, shapes and values, whatever the format or sharding. Only on request."""
+    update: Update | None = None
+    """Over the trainable tensors that both sides have. Only on request, and None if it is empty or not finite."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,19 +64,21 @@ def compare(
     effort: Effort | None = None,
     *,
     fingerprint: bool = False,
+    sketch: SketchSpec | None = None,
     progress: Progress | None = None,
 ) -> Comparison:
     effort = effort or Effort()
     renamed = rewrapped(old, new)
     pairs = {name: (old.get(renamed.get(name, name)), tensor) for name, tensor in new.items()}
-    spans = list(_spans(pairs))
+    spans = list(_spans(pairs, sketch))
     work = sum(span.cost for span in spans)
     threads = effort.threads or default_threads()
     rate = effort.bytes_per_second and effort.bytes_per_second / threads
-    pieces = cut(spans, Method(checked_threshold(threshold), work >= effort.compile_from, fingerprint, rate))
+    pieces = cut(spans, Method(checked_threshold(threshold), work >= effort.compile_from, fingerprint, rate, sketch))
 
     parts: defaultdict[str, list[Sums]] = defaultdict(list)
     digests: defaultdict[str, int] = defaultdict(int)
+    sketched = np.zeros(SKETCH_SIZE)
     done, total = 0, sum(span.cost for piece in pieces for span in piece.spans)
     results = effort.executor(pieces) if effort.executor else on_threads(pieces, threads)
     for piece, result in zip(pieces, results, strict=True):
@@ -80,6 +86,9 @@ def compare(
             parts[span.name].append(sums)
             digests[span.name] += digest
             done += span.cost
+        if result.sketch is not None:
+            with np.errstate(all="ignore"):
+                sketched += result.sketch
         if progress:
             progress(done, total)
 
@@ -90,7 +99,10 @@ def compare(
         tensor = old[name]
         diffs.append(TensorDiff(name, DiffKind.REMOVED, tensor.shape, old_dtype=tensor.dtype, note=tensor.undecodable))
     diffs.sort(key=lambda diff: diff.name)
-    return Comparison(diffs, _fingerprint(new, digests) if fingerprint else None)
+    update = sketch and _update(
+        sketch, sketched, [part for span in spans if span.sketched for part in parts[span.name]]
+    )
+    return Comparison(diffs, _fingerprint(new, digests) if fingerprint else None, update)
 
 
 def overall(diffs: list[TensorDiff]) -> Overall:
@@ -121,10 +133,23 @@ def _comparable(old: Tensor, new: Tensor) -> bool:
     return True
 
 
-def _spans(pairs: Mapping[str, tuple[Tensor | None, Tensor]]) -> Iterator[Span]:
+def _spans(pairs: Mapping[str, tuple[Tensor | None, Tensor]], sketch: SketchSpec | None) -> Iterator[Span]:
     for name, (old, new) in pairs.items():
         if new.source is not None:
-            yield Span(name, old.source if old and _comparable(old, new) else None, new.source, 0, new.length)
+            before = old if old and _comparable(old, new) else None
+            sketched = (
+                sketch is not None
+                and is_trainable(name, new)
+                and (is_trainable(name, before) if before else sketch.deltas)
+            )
+            yield Span(name, before.source if before else None, new.source, 0, new.length, sketched)
+
+
+def _update(spec: SketchSpec, sketch: Array, parts: list[Sums]) -> Update | None:
+    if not parts or not np.isfinite(sketch).all():
+        return None
+    sums = merge(parts)
+    return Update.of(sums.new_norm if spec.deltas else sums.distance, sketch)
 
 
 def _relative(sums: Sums) -> float | None:

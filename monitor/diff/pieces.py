@@ -12,6 +12,7 @@ from xxhash import xxh3_64_intdigest
 
 from monitor.diff.exact import compare_exactly
 from monitor.diff.files import Files
+from monitor.diff.sketch import SKETCH_SIZE, SketchSpec, sketch_chunk
 from monitor.diff.sums import Sums, merge
 from monitor.diff.tensor import CHUNK, Array, Source
 
@@ -31,6 +32,7 @@ class Span(NamedTuple):
     new: Source
     start: int
     stop: int
+    sketched: bool = False
 
     @property
     def cost(self) -> int:
@@ -43,6 +45,7 @@ class Method:
     compiled: bool
     fingerprint: bool = False
     bytes_per_second: float | None = None
+    sketch: SketchSpec | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +60,8 @@ class PieceResult:
 
     sums: tuple[Sums, ...]
     digests: tuple[int, ...]
+    sketch: Array | None = None
+    """Of all sketched spans together."""
 
 
 Executor = Callable[[Sequence[Piece]], Iterable[PieceResult]]
@@ -72,7 +77,7 @@ def cut(tensors: Iterable[Span], method: Method) -> list[Piece]:
         sequential = whole.new.sequential or (whole.old is not None and whole.old.sequential)
         stride = max(whole.stop, 1) if sequential else PIECE
         for start in range(0, whole.stop, stride):
-            span = Span(whole.name, whole.old, whole.new, start, min(start + stride, whole.stop))
+            span = Span(whole.name, whole.old, whole.new, start, min(start + stride, whole.stop), whole.sketched)
             bundle.append(span)
             cost += span.cost
             if cost >= PIECE:
@@ -103,6 +108,7 @@ def _comparer(method: Method) -> Callable[[Array, Array, float], Sums]:
 def run_piece(piece: Piece) -> PieceResult:
     method, compare = piece.method, _comparer(piece.method)
     sums, digests = [], []
+    spec, sketch = method.sketch, np.zeros(SKETCH_SIZE)
     with Files(method.bytes_per_second) as files:
         for span in piece.spans:
             parts, digest = [], 0
@@ -114,9 +120,12 @@ def run_piece(piece: Piece) -> PieceResult:
                     digest += xxh3_64_intdigest(new.view(np.uint8).data, start)
                 old = new if span.old is None else _read(files, span.old, start, count, 1)
                 parts.append(compare(old, new, method.threshold))
+                if spec and span.sketched:
+                    with np.errstate(all="ignore"):
+                        sketch += sketch_chunk(spec, span.name, start, None if spec.deltas else old, new)
             sums.append(merge(parts))
             digests.append(digest)
-    return PieceResult(tuple(sums), tuple(digests))
+    return PieceResult(tuple(sums), tuple(digests), sketch if spec else None)
 
 
 def default_threads() -> int:

@@ -1,0 +1,120 @@
+"""A count sketch of an update: 1,024 numbers that keep its angles and its sums with other updates.
+
+Each element is added, with a random sign, to one of the numbers. Sign and place follow from the seed, the tensor's
+bare name and the element's index alone, through SHAKE-128 and XXH3. Sketches are stored and compared across sites,
+so nothing about that mapping may change.
+
+Scattering single elements is slow. A chunk is therefore signed and folded to `_FOLD` columns first, which
+vectorises, and only the columns are scattered.
+"""
+
+import hashlib
+import math
+import re
+import struct
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Self
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from monitor.diff.names import bare, is_buffer
+from monitor.diff.tensor import CHUNK, Array, Tensor, is_integral
+
+SKETCH_SIZE = 1024
+
+_FOLD = 16381  # a prime, so that a matrix's columns do not line up with the fold's
+_WINDOWS = 1 << 16  # a chunk takes its signs and its places from one of so many offsets into the tables
+_BLOCK = 4 * _FOLD  # keeps the temporaries in the processor's cache
+_FLOAT32_SAFE = (1e-30, 1e30)
+_UNNAMED = re.compile(r"(?:arr_)?\d+")
+_HEADER = struct.Struct("<Bd")
+_VERSION = 1
+
+
+@dataclass(frozen=True, slots=True)
+class SketchSpec:
+    seed: int = 0
+    """Only sketches of one seed can be compared."""
+    deltas: bool = False
+    """The new side is the update itself."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Update:
+    """What is kept of a change to the trainable tensors."""
+
+    norm: float
+    """Exact, not estimated from the sketch."""
+    direction: Array
+    """The sketch over the norm, in float32, which holds it whatever the norm."""
+
+    @classmethod
+    def of(cls, norm: float, sketch: Array) -> Self:
+        return cls(norm, (sketch / (norm or 1.0)).astype(np.float32))
+
+    @property
+    def sketch(self) -> Array:
+        return self.direction.astype(np.float64) * self.norm
+
+    def to_bytes(self) -> bytes:
+        return _HEADER.pack(_VERSION, self.norm) + self.direction.astype("<f4").tobytes()
+
+    @classmethod
+    def from_bytes(cls, stored: bytes) -> Self:
+        if len(stored) != _HEADER.size + 4 * SKETCH_SIZE or stored[0] != _VERSION:
+            raise ValueError("the stored sketch is damaged, or from a newer version of ckptmon")
+        return cls(_HEADER.unpack_from(stored)[1], np.frombuffer(stored, "<f4", offset=_HEADER.size))
+
+
+def is_trainable(name: str, tensor: Tensor) -> bool:
+    if tensor.source is None or tensor.undecodable or tensor.source.dtype.kind == "c":
+        return False
+    # A lone number without a name is most likely BatchNorm's counter, which averaging has turned into a float.
+    counter = tensor.numel == 1 and _UNNAMED.fullmatch(name)
+    return not (counter or is_integral(tensor.dtype) or is_buffer(name))
+
+
+@lru_cache(maxsize=4)
+def _tables(seed: int) -> tuple[Array, Array]:
+    bits = hashlib.shake_128(b"ckptmon signs %d" % seed).digest((CHUNK + _WINDOWS) // 8)
+    words = hashlib.shake_128(b"ckptmon places %d" % seed).digest(2 * (_FOLD + _WINDOWS))
+    signs = 1 - 2 * np.unpackbits(np.frombuffer(bits, np.uint8)).astype(np.float32)
+    return signs, (np.frombuffer(words, "<u2") % SKETCH_SIZE).astype(np.intp)
+
+
+def sketch_chunk(spec: SketchSpec, name: str, start: int, old: Array | None, new: Array) -> Array:
+    """The sketch of `new - old`, a tensor's chunk that begins at `start`. It is not finite if the change is not."""
+    key = xxh3_64_intdigest(f"{spec.seed} {start} {bare(name)}".encode(errors="surrogatepass"))
+    flip, key = key >> 63, key % _WINDOWS**2
+    signs, places = (table[at:] for table, at in zip(_tables(spec.seed), divmod(key, _WINDOWS), strict=True))
+    with np.errstate(all="ignore"):
+        narrow = new.itemsize <= 4 and (old is None or old.itemsize <= 4)
+        columns = _fold(old, new, signs, np.float32) if narrow else None
+        if columns is None or not _is_safe(columns):
+            columns = _fold(old, new, signs, np.float64)
+        sketch = np.bincount(places[: len(columns)], columns, SKETCH_SIZE)
+    return -sketch if flip else sketch
+
+
+def _is_safe(columns: Array) -> bool:
+    largest = float(np.abs(columns).max())
+    return largest == 0 or _FLOAT32_SAFE[0] < largest < _FLOAT32_SAFE[1]
+
+
+def _fold(old: Array | None, new: Array, signs: Array, dtype: type[np.floating]) -> Array:
+    columns = np.zeros(min(len(new), _FOLD), dtype)
+    for at in range(0, len(new), _BLOCK):
+        after = new[at : at + _BLOCK]
+        step = after.astype(dtype)
+        if old is not None:
+            before = old[at : at + _BLOCK].astype(dtype, copy=False)
+            step -= before
+            if dtype is np.float64 and not math.isfinite(step.sum()):
+                step[after.astype(dtype) == before] = 0  # an infinity that stays, as in a mask, is no change
+        step *= signs[at : at + len(step)]
+        for row in range(0, len(step), _FOLD):
+            part = step[row : row + _FOLD]
+            columns[: len(part)] += part
+    return columns

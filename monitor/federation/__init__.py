@@ -1,0 +1,1 @@
+"""Federated learning: rounds, clients, their rules, and the hooks that save them."""
