@@ -99,9 +99,8 @@ def compare(
         tensor = old[name]
         diffs.append(TensorDiff(name, DiffKind.REMOVED, tensor.shape, old_dtype=tensor.dtype, note=tensor.undecodable))
     diffs.sort(key=lambda diff: diff.name)
-    update = sketch and _update(
-        sketch, sketched, [part for span in spans if span.sketched for part in parts[span.name]]
-    )
+    covered = [part for span in spans if span.sketched for part in parts[span.name]]
+    update = _update(sketch, sketched, covered) if sketch else None
     return Comparison(diffs, _fingerprint(new, digests) if fingerprint else None, update)
 
 

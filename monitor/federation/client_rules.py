@@ -48,7 +48,7 @@ def judge_client(
         how = "unchanged" if not now.norm else f"all but unchanged (update norm {now.norm:.3g})"
         suspicions = {IDLE: Suspicion(f"it sent the global model back {how}")}
     else:
-        suspicions = {IDLE: None, DUPLICATE: copy and Suspicion(copy.message)}
+        suspicions = {IDLE: None, DUPLICATE: Suspicion(copy.message) if copy else None}
         if not copy:  # a copy's length and direction are someone else's
             suspicions[NORM] = _norm(now, memory, settings)
             suspicions[DIRECTION] = _direction(now, memory, crowd_steadiness, settings)
@@ -65,7 +65,8 @@ def judge_client(
     flagged = flagged - suspicions.keys() | findings.keys()
     clean = [rule for rule, suspicion in suspicions.items() if not suspicion and rule not in findings]
 
-    memory = replace(memory, round=number, strikes=strikes, flagged=tuple(sorted(flagged)), twin=copy and copy.twin)
+    twin = copy.twin if copy else None
+    memory = replace(memory, round=number, strikes=strikes, flagged=tuple(sorted(flagged)), twin=twin)
     sound = not findings and not any(suspicions.values())
     return ClientVerdict(findings, clean, _learn(memory, now) if sound else memory)
 

@@ -42,14 +42,14 @@ def judge_round(given: RoundInput, memory: Memory, settings: FederationRuleSetti
 
     fit = fit_step(given.updates, given.step)
     federation = replace(attendance.note_attendance(given.updates.keys(), memory), last_step=given.step)
-    if fit.residual is not None:
+    if (residual := fit.residual) is not None:
         all_usable = len(measured) == len(given.updates)
         complete = all_usable and not missing and attendance.is_usual_turnout(len(measured), memory.federation)
-        if is_explained(fit.residual, federation, settings):
+        if is_explained(residual, federation, settings):
             clean.add((None, MISMATCH))
         elif not complete:
             fit = replace(fit, note="an update is missing or unusable, so the residual is not judged")
-        message, federation = judge_step(fit.residual, complete, federation, settings)
+        message, federation = judge_step(residual, complete, federation, settings)
         if message:
             findings.append(RoundFinding(None, MISMATCH, message))
 
