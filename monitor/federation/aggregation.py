@@ -53,16 +53,18 @@ def is_explained(residual: float, memory: FederationMemory, settings: Federation
 
 
 def judge_step(
-    residual: float, complete: bool, memory: FederationMemory, settings: FederationRuleSettings
+    number: int, residual: float, complete: bool, memory: FederationMemory, settings: FederationRuleSettings
 ) -> tuple[str | None, FederationMemory]:
     """The finding's message, if one holds, and the new memory. An update that we lack explains any residual."""
     if is_explained(residual, memory, settings):
         learnt = extended(memory.residuals, residual) if complete else memory.residuals
-        return None, replace(memory, residuals=learnt, strikes=0)
+        return None, replace(memory, residuals=learnt, unexplained_since=None)
     if not complete:
         return None, memory
+    if memory.unexplained_since is None:
+        return None, replace(memory, unexplained_since=number)
     message = (
         f"no weighted sum of the clients' updates explains the global step: the residual is {residual:.2g}, "
         f"and was at most {max(memory.residuals):.2g}; the aggregation has changed, or an update was not saved"
     )
-    return message if memory.strikes else None, replace(memory, strikes=memory.strikes + 1)
+    return message, memory

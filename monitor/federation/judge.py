@@ -7,11 +7,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from statistics import median_high
 
+from monitor.diff.sketch import Update
 from monitor.federation import attendance
 from monitor.federation.aggregation import Fit, fit_step, is_explained, judge_step
 from monitor.federation.client_rules import ClientVerdict, judge_client, steadiness
 from monitor.federation.duplicates import find_copies
-from monitor.federation.measures import Measured, measure, median_norm
+from monitor.federation.measures import Measured, measure, median_norm, unit
 from monitor.federation.memory import ClientMemory, Memory
 from monitor.federation.rule_settings import FederationRuleSettings
 from monitor.federation.verdict import (
@@ -25,6 +26,7 @@ from monitor.federation.verdict import (
 )
 
 _SMALLEST_CROWD = 3
+_SAME = 1 - 1e-6
 
 
 def judge_round(given: RoundInput, memory: Memory, settings: FederationRuleSettings) -> Verdict:
@@ -41,7 +43,9 @@ def judge_round(given: RoundInput, memory: Memory, settings: FederationRuleSetti
     clean.update((name, MISSING) for name in given.updates)
 
     fit = fit_step(given.updates, given.step)
-    federation = replace(attendance.note_attendance(given.updates.keys(), memory), last_step=given.step)
+    federation = replace(
+        attendance.note_attendance(given.updates.keys(), memory), round=given.number, last_step=given.step
+    )
     if (residual := fit.residual) is not None:
         all_usable = len(measured) == len(given.updates)
         complete = all_usable and not missing and attendance.is_usual_turnout(len(measured), memory.federation)
@@ -49,7 +53,7 @@ def judge_round(given: RoundInput, memory: Memory, settings: FederationRuleSetti
             clean.add((None, MISMATCH))
         elif not complete:
             fit = replace(fit, note="an update is missing or unusable, so the residual is not judged")
-        message, federation = judge_step(residual, complete, federation, settings)
+        message, federation = judge_step(given.number, residual, complete, federation, settings)
         if message:
             findings.append(RoundFinding(None, MISMATCH, message))
 
@@ -71,20 +75,24 @@ def judge_straggler(client: str, given: RoundInput, memory: Memory, settings: Fe
     measured = measure(given.updates, given.last_step, {client: past}, only=[client])
     own = measured.get(client)
     if own and own.nearest is not None:
-        measured |= measure(given.updates, given.last_step, pasts, only=[own.nearest])
+        before = {own.nearest: _without(pasts[own.nearest], given.updates[own.nearest])}
+        measured |= measure(given.updates, given.last_step, before, only=[own.nearest])
     if own and overtaken:
         # What is remembered is then this update's future, or this very update: no evidence of a repeat.
         measured[client] = replace(own, repeat_cosine=None)
         pasts[client] = replace(past, strikes={}, flagged=())
     judged = _judge_clients(given.number, measured, pasts, settings).get(client)
 
-    clean: set[tuple[str | None, str]] = {(client, MISSING)}
+    clean: set[tuple[str | None, str]] = set()
+    if memory.federation.round in (None, given.number):  # else it may have missed later rounds too
+        clean.add((client, MISSING))
     if judged and not overtaken:
         clean.update((client, rule) for rule in judged.clean)
     fit, federation = fit_step(given.updates, given.step), memory.federation
-    if fit.residual is not None and federation.strikes and is_explained(fit.residual, federation, settings):
+    counted = federation.unexplained_since is not None and federation.unexplained_since <= given.number
+    if counted and fit.residual is not None and is_explained(fit.residual, federation, settings):
         # The round may have counted as a mismatch only for want of this file.
-        federation = replace(federation, strikes=0)
+        federation = replace(federation, unexplained_since=None)
         clean.add((None, MISMATCH))
     return Verdict(
         _round(given, fit),
@@ -97,6 +105,11 @@ def judge_straggler(client: str, given: RoundInput, memory: Memory, settings: Fe
 
 def _pasts(given: RoundInput, memory: Memory) -> dict[str, ClientMemory]:
     return {name: memory.clients.get(name) or ClientMemory() for name in sorted(given.updates)}
+
+
+def _without(past: ClientMemory, update: Update | None) -> ClientMemory:
+    """An update that has been learnt since is no proof that it continues the client's past."""
+    return replace(past, recent=past.recent[unit(past.recent) @ unit(update.direction) < _SAME]) if update else past
 
 
 def _judge_clients(

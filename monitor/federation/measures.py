@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
-from statistics import median_low
+from statistics import median
 
 import numpy as np
 
@@ -48,9 +48,9 @@ def unit(vectors: Array) -> Array:
 
 
 def median_norm(updates: Iterable[Update | None]) -> float | None:
-    """Of the updates that moved. The lower middle one, so that of two clients the larger cannot hide in the mean."""
+    """Of the updates that moved. Of two it is the smaller, as neither could ever be more than twice their mean."""
     norms = [update.norm for update in updates if update and update.norm]
-    return median_low(norms) if norms else None
+    return bounded(median(norms)) if len(norms) > 2 else min(norms, default=None)
 
 
 def measure(
@@ -61,8 +61,8 @@ def measure(
 ) -> dict[str, Measured]:
     """Measure the usable updates, or `only` some of them, against all."""
     usable = {name: update for name, update in sorted(updates.items()) if update}
-    median = median_norm(usable.values())
-    ratios = {name: bounded(update.norm / median) if median else None for name, update in usable.items()}
+    middle = median_norm(usable.values())
+    ratios = {name: bounded(update.norm / middle) if middle else None for name, update in usable.items()}
     moving = [name for name, ratio in ratios.items() if ratio and ratio > _IDLE_RATIO]
     units = unit(np.array([usable[name].direction for name in moving]).reshape(-1, SKETCH_SIZE))
     step = unit(last_step.direction) if last_step and last_step.norm else None

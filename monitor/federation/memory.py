@@ -52,10 +52,11 @@ class ClientMemory:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class FederationMemory:
+    round: int | None = None
     last_step: Update | None = None
     residuals: tuple[float, ...] = ()
-    strikes: int = 0
-    """The judged rounds running in which the residual was too high."""
+    unexplained_since: int | None = None
+    """The round since which the residual has been too high."""
     turnouts: tuple[int, ...] = ()
     regulars: tuple[str, ...] = ()
     """Clients that have been learnt to report in every round."""
