@@ -121,8 +121,9 @@ def run_piece(piece: Piece) -> PieceResult:
                 old = new if span.old is None else _read(files, span.old, start, count, 1)
                 parts.append(compare(old, new, method.threshold))
                 if spec and span.sketched:
+                    base = None if spec.deltas else old
                     with np.errstate(all="ignore"):
-                        sketch += sketch_chunk(spec, span.name, start, None if spec.deltas else old, new)
+                        sketch += sketch_chunk(spec, span.name, start, base, new, method.compiled)
             sums.append(merge(parts))
             digests.append(digest)
     return PieceResult(tuple(sums), tuple(digests), sketch if spec else None)

@@ -80,22 +80,30 @@ def is_trainable(name: str, tensor: Tensor) -> bool:
 def _tables(seed: int) -> tuple[Array, Array]:
     bits = hashlib.shake_128(b"ckptmon signs %d" % seed).digest((CHUNK + _WINDOWS) // 8)
     words = hashlib.shake_128(b"ckptmon places %d" % seed).digest(2 * (_FOLD + _WINDOWS))
-    signs = 1 - 2 * np.unpackbits(np.frombuffer(bits, np.uint8)).astype(np.float32)
+    signs = 1 - 2 * np.unpackbits(np.frombuffer(bits, np.uint8)).view(np.int8)
     return signs, (np.frombuffer(words, "<u2") % SKETCH_SIZE).astype(np.intp)
 
 
-def sketch_chunk(spec: SketchSpec, name: str, start: int, old: Array | None, new: Array) -> Array:
+def sketch_chunk(spec: SketchSpec, name: str, start: int, old: Array | None, new: Array, compiled: bool) -> Array:
     """The sketch of `new - old`, a tensor's chunk that begins at `start`. It is not finite if the change is not."""
     key = xxh3_64_intdigest(f"{spec.seed} {start} {bare(name)}".encode(errors="surrogatepass"))
     flip, key = key >> 63, key % _WINDOWS**2
     signs, places = (table[at:] for table, at in zip(_tables(spec.seed), divmod(key, _WINDOWS), strict=True))
     with np.errstate(all="ignore"):
-        narrow = new.itemsize <= 4 and (old is None or old.itemsize <= 4)
-        columns = _fold(old, new, signs, np.float32) if narrow else None
+        columns = _fold_narrow(old, new, signs, compiled)
         if columns is None or not _is_safe(columns):
             columns = _fold(old, new, signs, np.float64)
         sketch = np.bincount(places[: len(columns)], columns, SKETCH_SIZE)
     return -sketch if flip else sketch
+
+
+def _fold_narrow(old: Array | None, new: Array, signs: Array, compiled: bool) -> Array | None:
+    """In float32, if that holds the values."""
+    if compiled:
+        from monitor.diff.sketch_kernel import fold_quickly
+
+        return fold_quickly(old, new, signs, _FOLD)
+    return _fold(old, new, signs, np.float32) if new.itemsize <= 4 and (old is None or old.itemsize <= 4) else None
 
 
 def _is_safe(columns: Array) -> bool:

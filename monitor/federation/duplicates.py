@@ -7,6 +7,7 @@ from statistics import median_high
 from monitor.federation.measures import OWN, PEER, STEP, Measured
 from monitor.federation.memory import ClientMemory
 from monitor.federation.rule_settings import FederationRuleSettings
+from monitor.federation.verdict import DUPLICATE
 from monitor.text import printable
 
 # All are in terms of one less a cosine, which is called a gap here.
@@ -41,9 +42,9 @@ def find_copies(
         if kind == PEER and gap <= _IDENTICAL and _same_length(measured[name], measured):
             return True
         if past := memories[name].likeness.get(kind):
-            # Where the crowd is this alike too, it is the training; unless the client was already caught at it.
-            caught = "client_duplicate" in memories[name].flagged
-            return _SUDDEN * max(gap, _RESOLUTION) < min(*past, 1 if caught or len(measured) < 3 else crowd[kind])
+            # Where the crowd is suddenly this alike too, the training has changed; unless the copy is beyond doubt.
+            certain = DUPLICATE in memories[name].flagged or (kind == PEER and gap <= _IDENTICAL)
+            return _SUDDEN * max(gap, _RESOLUTION) < min(*past, 1 if certain or len(measured) < 3 else crowd[kind])
         return gap < _RESOLUTION and crowd[kind] > _SUDDEN**2 * _RESOLUTION
 
     copies: dict[str, Copy] = {}
@@ -77,7 +78,7 @@ def _blame(group: list[str], measured: Mapping[str, Measured], memories: Mapping
 
     def claim(name: str) -> float:
         memory = memories[name]
-        known_copier = "client_duplicate" in memory.flagged and memory.twin not in group
+        known_copier = DUPLICATE in memory.flagged and memory.twin not in group
         cosine = measured[name].own_cosine
         # A newcomer's claim is middling: it wins only against a client whose past is plainly something else.
         return (0.3 if cosine is None else cosine) - 2 * known_copier

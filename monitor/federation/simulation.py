@@ -16,6 +16,7 @@ Aggregation = Literal["fedavg", "fedadam", "median"]
 Weights = dict[str, Array]
 
 _DRIFT_ROUNDS = 30
+_STORE = 20
 _SERVER_RATE = 0.01
 _SETUP, _SAMPLING, _TRAINING, _FAULT = range(4)
 
@@ -37,6 +38,8 @@ class Scenario:
     clients: int = 8
     examples: int = 160
     """A client has from half to twice as many."""
+    fresh_examples: bool = False
+    """Each round's examples are drawn anew from a much larger store, so a client's updates are less alike."""
     features: int = 32
     hidden: int = 64
     dirichlet: float = 0.5
@@ -52,7 +55,7 @@ class Scenario:
         return [f"client-{number:0{len(str(self.clients))}}" for number in range(1, self.clients + 1)]
 
 
-DEMO = Scenario()
+DEMO = Scenario(examples=640, dirichlet=1.0)
 DEMO_FAULT = Fault("flip", "client-3", start=10)
 DEMO_ROUNDS = 15
 
@@ -96,7 +99,8 @@ class Federation:
         self.scenario = scenario
         self.network = Network(scenario.features, scenario.hidden)
         rng = self._rng(_SETUP)
-        shards, self._test = generate(scenario.features, scenario.clients, scenario.examples, scenario.dirichlet, rng)
+        examples = scenario.examples * (_STORE if scenario.fresh_examples else 1)
+        shards, self._test = generate(scenario.features, scenario.clients, examples, scenario.dirichlet, rng)
         self._data = dict(zip(scenario.names, shards, strict=True))
         self._initial = self.network.initial(rng)
 
@@ -111,17 +115,20 @@ class Federation:
     def accuracy(self, state: State) -> float:
         return self.network.accuracy(state.model, self._test)
 
-    def participants(self, number: int) -> list[str]:
+    def _sample(self, number: int) -> list[str]:
         count = max(1, round(self.scenario.participation * self.scenario.clients))
         return sorted(self._rng(_SAMPLING, number).choice(list(self._data), count, replace=False).tolist())
 
-    def advance(self, state: State, faults: Sequence[Fault] = ()) -> State:
+    def advance(self, state: State, faults: Sequence[Fault] = (), absent: str | None = None) -> State:
         number, scenario = state.number + 1, self.scenario
-        names, rng = self.participants(number), self._rng(_TRAINING, number)
+        names, rng = [name for name in self._sample(number) if name != absent], self._rng(_TRAINING, number)
         active = {fault.client: fault for fault in faults if fault.start <= number and fault.client in names}
         honest = {}
         for name in names:
             data = self._data[name]
+            if scenario.fresh_examples:
+                drawn = rng.integers(len(data.labels), size=len(data.labels) // _STORE)
+                data = Examples(data.features[drawn], data.labels[drawn])
             if name in active and active[name].kind == "label_flip":
                 data = Examples(data.features, CLASSES - 1 - data.labels)
             trained = self.network.train(state.model, data, scenario.optimizer, scenario.full_batch, rng)
