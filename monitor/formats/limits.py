@@ -1,8 +1,14 @@
-"""Bounds on what a file may ask of us. Files come from clients that we do not trust."""
+"""Bounds on what a file may ask of us. Files come from clients that we do not trust.
 
+Each is set so that the refusal takes under 5 s and 400 MiB. docs/formats.md lists them.
+"""
+
+import math
+from collections.abc import Collection
 from dataclasses import dataclass
 from os import PathLike
 
+from monitor.diff.tensor import Tensor
 from monitor.errors import Unsupported
 
 
@@ -17,6 +23,51 @@ class Limit:
             raise Unsupported(path, cause, "if the file is genuine, save it in smaller parts")
 
 
+@dataclass(slots=True)
+class Budget:
+    """A limit that is used up bit by bit."""
+
+    limit: Limit
+    path: str | PathLike[str]
+    spent: int = 0
+
+    def spend(self, amount: int) -> None:
+        self.spent += amount
+        if self.spent > self.limit.most:
+            self.limit.check(self.path, self.spent)
+
+
 HEADER_BYTES = Limit("header size in bytes", 100_000_000)
+JSON_MEMORY = Limit("estimated bytes of memory to parse a JSON header", 300_000_000)
 TENSORS = Limit("tensor count", 500_000)
+NAME_BYTES = Limit("total length of names in a file", 30_000_000)
 DIMENSIONS = Limit("dimensions of a tensor", 32)
+ELEMENTS = Limit("elements of a tensor", 1 << 48)
+DEPTH = Limit("nesting depth", 200)
+PARTS = Limit("files in a checkpoint", 20_000)
+ZIP_MEMBERS = Limit("members of a zip", 300_000)
+# A unit stands for about 20 bytes of memory or 0.2 microseconds, whichever is more.
+PICKLE_WORK = Limit("pickle size and work, in units", 16_000_000)
+DEFLATED_STRUCTURE = Limit("decompressed size of a pickle or HDF5 file, in bytes", 512 << 20)
+REORDERED_BYTES = Limit("bytes of an encoded tensor that is not in row order", 2 << 30)
+NPY_HEADER_BYTES = Limit("size of an array header in bytes", 10_000)
+NPY_WORK = Limit("work on the array headers of an npz, in units", 6_000_000)
+HEADER_FIELDS = Limit("fields in an ONNX or GGUF header", 3_000_000)
+HDF5_OBJECTS = Limit("groups and datasets in an HDF5 file", 60_000)
+HDF5_CHUNK_BYTES = Limit("bytes of an HDF5 chunk", 128 << 20)
+
+_FREE_BYTES, _RATIO = 4 << 30, 100
+
+
+def check_expansion(path: str | PathLike[str], stored: int, expanded: int) -> None:
+    """Compression, shared storages and views with a stride of 0 let a small file stand for endless values."""
+    what = "decompressed size and logical size of views, in bytes for a file of its size"
+    Limit(what, _FREE_BYTES + _RATIO * stored).check(path, expanded)
+
+
+def check_tensors(path: str | PathLike[str], tensors: Collection[Tensor], stored: int) -> None:
+    TENSORS.check(path, len(tensors))
+    for shape in {tensor.shape for tensor in tensors}:
+        DIMENSIONS.check(path, len(shape))
+        ELEMENTS.check(path, math.prod(size or 1 for size in shape))
+    check_expansion(path, stored, sum(tensor.size_bytes for tensor in tensors if tensor.source))

@@ -4,23 +4,48 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from monitor.errors import Corrupt, Unsupported, from_os_error
-from monitor.formats import layout, safetensors, sharded
-from monitor.formats.checkpoint import Checkpoint, ReadOptions, confined, open_file
+from monitor.diff.files import Files
+from monitor.errors import CheckpointError, Corrupt, NotWeights, Unsupported, from_os_error
+from monitor.formats import archive, dcp, layout, limits, npy, pytorch, safetensors, sharded, strangers
+from monitor.formats.checkpoint import Checkpoint, ReadOptions, confined
+from monitor.formats.metadata import plain
+from monitor.formats.regions import SAVE_AGAIN, Region, whole
 from monitor.formats.selection import select
 from monitor.text import some_of
+
+_HEAD_BYTES = 4096
 
 
 def read_checkpoint(path: Path, options: ReadOptions | None = None) -> Checkpoint:
     """Open a checkpoint's file, index or folder. Raises only CheckpointError."""
     options = options or ReadOptions()
     try:
-        entry = confined(_entry_of(path) if path.is_dir() else path, options)
-        is_index = entry.name.lower().endswith(".json")
-        checkpoint = sharded.read(entry, options, _read_file) if is_index else _read_file(entry, options)
+        checkpoint = read_unguarded(path, options)
+    except CheckpointError:
+        raise
     except OSError as error:
         raise from_os_error(error.filename or path, error) from error
-    return select(replace(checkpoint, path=path), options)
+    except Exception as error:  # damage that no reader foresaw must not stop a daemon
+        raise Corrupt(path, f"its structure is damaged ({type(error).__name__})", SAVE_AGAIN) from error
+    return select(checkpoint, options)
+
+
+def read_unguarded(path: Path, options: ReadOptions) -> Checkpoint:
+    """Fuzzing starts here, where a reader's oversight still shows as the exception that it is."""
+    entry = confined(_entry_of(confined(path, options)) if path.is_dir() else path, options)
+    with Files() as files:
+        region = whole(entry)
+        if (
+            entry.suffix.lower() == ".json"
+            and region.read(files, 0, _HEAD_BYTES).lstrip(b"\xef\xbb\xbf \t\r\n")[:1] == b"{"
+        ):
+            flat = replace(options, subtree=None)
+            checkpoint = sharded.read(region, files, options, lambda shard: _read_shard(shard, files, flat))
+        else:
+            checkpoint = _read_file(region, files, options)
+    stored = sum(file.stat().st_size for file in checkpoint.files)
+    limits.check_tensors(entry, checkpoint.tensors.values(), stored)
+    return replace(checkpoint, path=path, metadata=plain(checkpoint.metadata))
 
 
 def _entry_of(folder: Path) -> Path:
@@ -37,11 +62,34 @@ def _entry_of(folder: Path) -> Path:
     return folder / entries[0].name
 
 
-def _read_file(path: Path, options: ReadOptions) -> Checkpoint:
-    with open_file(path) as file:
-        head = file.read(512)
+def _read_shard(path: Path, files: Files, options: ReadOptions) -> Checkpoint:
+    shard = _read_file(whole(path), files, options)
+    if shard.files != (path,):
+        raise Unsupported(path, "it has parts of its own", "name it directly")
+    return shard
+
+
+def _read_file(region: Region, files: Files, options: ReadOptions) -> Checkpoint:
+    head = region.read(files, 0, _HEAD_BYTES)
+    if head.startswith(archive.MAGICS):
+        return _read_zip(archive.open_archive(region, files), options)
+    if head.startswith(npy.MAGIC):
+        return npy.read_npy(region, files, options)
     if safetensors.recognises(head):
-        return safetensors.read(path, options)
-    if not head:
-        raise Corrupt(path, "the file is empty", "save or copy it again")
-    raise Corrupt(path, "its content is in no checkpoint format that we know", "save or copy it again")
+        return safetensors.read(region, files, options)
+    if dcp.recognises(head):
+        return dcp.read(region, files, options)
+    if pytorch.recognises_pickle(head):
+        return pytorch.read_pickles(region, files, options)
+    raise strangers.refusal(Path(region.path), head)
+
+
+def _read_zip(zipped: archive.Archive, options: ReadOptions) -> Checkpoint:
+    if pytorch.recognises_zip(zipped):
+        return pytorch.read_zip(zipped, options)
+    if npy.recognises_zip(zipped):
+        return npy.read_npz(zipped, options)
+    if not zipped.members:
+        raise Corrupt(zipped.whole.path, "the zip is empty, so its save failed or is unfinished", SAVE_AGAIN)
+    cause = f"it is a zip of other files ({some_of(list(zipped.members))})"
+    raise NotWeights(zipped.whole.path, cause, "unpack it and name the file with the model's weights")

@@ -1,18 +1,19 @@
 """safetensors: an 8-byte length, a JSON header, then the tensors' bytes with no gaps."""
 
-import json
 import math
-import os
+import re
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from monitor.diff.files import Files
 from monitor.diff.tensor import Contiguous, Source, Tensor
 from monitor.errors import Corrupt
-from monitor.formats import limits
-from monitor.formats.checkpoint import Checkpoint, ReadOptions, open_file
+from monitor.formats import jsontext, limits
+from monitor.formats.checkpoint import Checkpoint, ReadOptions
+from monitor.formats.metadata import stated_step
 from monitor.formats.packed import Packed
+from monitor.formats.regions import OCTET, SAVE_AGAIN, Region
 
 _WHOLE_BYTES = {
     "BOOL": "bool",
@@ -41,50 +42,33 @@ _DTYPES = {code: (name, np.dtype(name).itemsize * 8) for code, name in _WHOLE_BY
     "F6_E2M3": ("float6_e2m3fn", 6),
     "F6_E3M2": ("float6_e3m2fn", 6),
 }
-_REMEDY = "save or copy it again"
+_START = re.compile(rb".{5}\0\0\0\s*\{\s*(?:[\"}]|\Z)", re.DOTALL)
 
 
 def recognises(head: bytes) -> bool:
-    return head[8:].lstrip()[:1] == b"{" and head[5:8] == b"\0\0\0"
+    return _START.match(head) is not None
 
 
-def read(path: Path, options: ReadOptions) -> Checkpoint:
-    with open_file(path) as file:
-        size = os.fstat(file.fileno()).st_size
-        length = int.from_bytes(file.read(8), "little")
-        limits.HEADER_BYTES.check(path, length)
-        if 8 + length > size:
-            raise Corrupt(path, "the file is cut short inside its header", _REMEDY)
-        header = _parse(path, file.read(length))
+def read(region: Region, files: Files, options: ReadOptions) -> Checkpoint:
+    path, size = Path(region.path), region.size
+    length = int.from_bytes(region.read(files, 0, 8), "little")
+    limits.HEADER_BYTES.check(path, length)
+    if 8 + length > size:
+        raise Corrupt(path, "the file is cut short inside its header", SAVE_AGAIN)
+    header = jsontext.load(region.part(8, length), files, "its header")
     metadata = header.pop("__metadata__", None) or {}
     if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
-        raise Corrupt(path, "its metadata is not a table of strings", _REMEDY)
+        raise Corrupt(path, "its metadata is not a table of strings", SAVE_AGAIN)
     tensors = {name: _tensor(path, name, entry, 8 + length) for name, entry in header.items()}
     end = 0
     for (start, stop), name in sorted((entry["data_offsets"], name) for name, entry in header.items()):
         if start != end:
-            raise Corrupt(path, f"the data of {name} overlaps another tensor's or leaves a gap", _REMEDY)
+            raise Corrupt(path, f"the data of {name} overlaps another tensor's or leaves a gap", SAVE_AGAIN)
         end = stop
     if (promised := 8 + length + end) != size:
         problem = "is cut short" if size < promised else "has bytes after its last tensor"
-        raise Corrupt(path, f"the file {problem} ({size:,} bytes where its header says {promised:,})", _REMEDY)
-    return Checkpoint(path, "safetensors", tensors, (path,), metadata)
-
-
-def _parse(path: Path, text: bytes) -> dict[str, Any]:
-    limits.TENSORS.check(path, text.count(b'"data_offsets"'))
-
-    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        table = dict(pairs)
-        if len(table) < len(pairs):
-            raise Corrupt(path, "its header has the same name twice", _REMEDY)
-        return table
-
-    try:
-        header: dict[str, Any] = json.loads(text.decode(), object_pairs_hook=unique)
-    except (ValueError, RecursionError) as error:
-        raise Corrupt(path, "its header is not valid JSON", _REMEDY) from error
-    return header
+        raise Corrupt(path, f"the file {problem} ({size:,} bytes where its header says {promised:,})", SAVE_AGAIN)
+    return Checkpoint(path, "safetensors", tensors, (path,), dict(sorted(metadata.items())), stated_step([metadata]))
 
 
 def _sizes(values: object) -> bool:
@@ -98,14 +82,14 @@ def _tensor(path: Path, name: str, entry: object, data_start: int) -> Tensor:
         ):
             limits.DIMENSIONS.check(path, len(shape))
         case _:
-            raise Corrupt(path, f"the header's entry for {name} is malformed", _REMEDY)
+            raise Corrupt(path, f"the header's entry for {name} is malformed", SAVE_AGAIN)
     size = stop - start
-    raw = Contiguous(str(path), data_start + start, np.dtype(np.uint8))
+    raw = Contiguous(str(path), data_start + start, OCTET)
     if code not in _DTYPES:
         return Tensor(name, tuple(shape), code, size, raw, f"the dtype {code} is unknown")
     dtype, bits = _DTYPES[code]
     if math.prod(shape) * bits != size * 8:
-        raise Corrupt(path, f"{name} has {size:,} bytes, which do not fit its shape and dtype", _REMEDY)
+        raise Corrupt(path, f"{name} has {size:,} bytes, which do not fit its shape and dtype", SAVE_AGAIN)
     if bits == 6:
         return Tensor(name, tuple(shape), dtype, size, raw, "the format does not say how 6-bit values are packed")
     source: Source = Packed(raw, np.dtype(dtype), 4) if bits == 4 else Contiguous(raw.path, raw.offset, np.dtype(dtype))

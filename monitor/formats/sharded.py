@@ -1,47 +1,55 @@
 """Shards and the JSON index that lists them, read as one checkpoint."""
 
-import json
-import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
+from monitor.diff.files import Files
 from monitor.diff.tensor import Tensor
-from monitor.errors import CheckpointError, Corrupt
-from monitor.formats import limits
-from monitor.formats.checkpoint import Checkpoint, ReadOptions, member, open_file
+from monitor.errors import CheckpointError, Corrupt, NotWeights
+from monitor.formats import jsontext, limits
+from monitor.formats.checkpoint import Checkpoint, ReadOptions, member
+from monitor.formats.metadata import plain
+from monitor.formats.regions import Region
 
 _REMEDY = "save or copy the whole checkpoint again"
 
 
-def read(index: Path, options: ReadOptions, read_file: Callable[[Path, ReadOptions], Checkpoint]) -> Checkpoint:
-    weight_map = _weight_map(index)
-    files = [member(index, name, options) for name in sorted(set(weight_map.values()))]
-    tensors: dict[str, Tensor] = {}
-    metadata: dict[str, object] = {}
-    for path in files:
-        try:
-            shard = read_file(path, options)
-        except CheckpointError as error:
-            raise type(error)(index, f"shard {path.name}: {error.cause}", error.remedy) from error
-        if repeated := tensors.keys() & shard.tensors.keys():
-            raise Corrupt(index, f"{min(repeated)} is in two shards", _REMEDY)
-        tensors.update(shard.tensors)
-        metadata.update(shard.metadata)
-        limits.TENSORS.check(index, len(tensors))
-    if absent := weight_map.keys() - tensors.keys():
+def read(region: Region, files: Files, options: ReadOptions, read_file: Callable[[Path], Checkpoint]) -> Checkpoint:
+    index = Path(region.path)
+    match jsontext.load(region, files, "the index"):
+        case {"weight_map": dict(weight_map)} if weight_map and all(type(name) is str for name in weight_map.values()):
+            limits.TENSORS.check(index, len(weight_map))
+        case _ if ".index" not in index.name.lower():
+            raise NotWeights(index, "it is JSON, but no index of shards", "name the checkpoint's file or folder")
+        case _:
+            raise Corrupt(index, "the index has no weight_map from tensor names to files", _REMEDY)
+    names = sorted(set(weight_map.values()))
+    limits.PARTS.check(index, len(names))
+    joined = join(index, list(dict.fromkeys(member(index, name, options) for name in names)), read_file)
+    if absent := weight_map.keys() - joined.tensors.keys():
         name = min(absent)
         raise Corrupt(index, f"the index lists {name}, which {weight_map[name]} does not hold", _REMEDY)
-    return Checkpoint(index, shard.format, tensors, (index, *files), metadata | {"shards": len(files)})
+    return replace(joined, files=(index, *joined.files))
 
 
-def _weight_map(index: Path) -> dict[str, str]:
-    with open_file(index) as file:
-        limits.HEADER_BYTES.check(index, os.fstat(file.fileno()).st_size)
+def join(entry: Path, paths: Sequence[Path], read_file: Callable[[Path], Checkpoint]) -> Checkpoint:
+    tensors: dict[str, Tensor] = {}
+    metadata: dict[str, object] = {"shards": len(paths)}
+    steps = set()
+    for path in paths:
         try:
-            content = json.load(file)
-        except (ValueError, RecursionError) as error:
-            raise Corrupt(index, "the index is not valid JSON", _REMEDY) from error
-    match content:
-        case {"weight_map": dict(names)} if names and all(isinstance(shard, str) for shard in names.values()):
-            return names
-    raise Corrupt(index, "the index has no weight_map from tensor names to files", _REMEDY)
+            shard = read_file(path)
+        except CheckpointError as error:
+            # The index says that it holds weights, so anything else is damage and not to be skipped quietly.
+            kind = Corrupt if isinstance(error, NotWeights) else type(error)
+            raise kind(entry, f"shard {path.name}: {error.cause}", error.remedy) from error
+        if repeated := tensors.keys() & shard.tensors.keys():
+            raise Corrupt(entry, f"{min(repeated)} is in two shards", _REMEDY)
+        tensors.update(shard.tensors)
+        metadata = plain(metadata | dict(shard.metadata) | metadata)
+        steps |= {shard.step} - {None}
+        limits.TENSORS.check(entry, len(tensors))
+    if len(steps) > 1:
+        raise Corrupt(entry, "its shards state different steps, so they come from different saves", _REMEDY)
+    return Checkpoint(entry, shard.format, tensors, tuple(paths), metadata, steps.pop() if steps else None)

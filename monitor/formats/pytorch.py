@@ -1,0 +1,151 @@
+"""What `torch.save` writes, as a zip or as the legacy run of pickles, and plain pickles. torch is not needed."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from monitor.diff.files import Files
+from monitor.errors import Corrupt, NotWeights, Unsupported
+from monitor.formats import limits, metadata, npy, unpickle
+from monitor.formats.archive import Archive
+from monitor.formats.checkpoint import Checkpoint, ReadOptions
+from monitor.formats.pickled_tensors import CARRIERS, STORAGE_DTYPES, Builder, Storage, bytes_of, is_tensor
+from monitor.formats.regions import SAVE_AGAIN, Region
+from monitor.formats.tree import fields_of
+from monitor.formats.unpickle import Blob, Global, Instance
+from monitor.formats.weights import Weights, find_weights
+
+_LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+_PICKLE = re.compile(rb"\x80(?:[\x02\x03][\x8a}\](c]|[\x04\x05][\x95}\]])")
+_RECORDS = ("data.pkl", "version", ".data/version", ".data/serialization_id")
+
+
+def recognises_pickle(head: bytes) -> bool:
+    return _PICKLE.match(head) is not None
+
+
+def recognises_zip(archive: Archive) -> bool:
+    return any(name.partition("/")[2] in _RECORDS for name in archive.members)
+
+
+def read_zip(archive: Archive, options: ReadOptions) -> Checkpoint:
+    builder = new_builder(archive.whole.path, archive.files)
+    return _checkpoint("pytorch", load_zip(archive, builder.budget), builder, options)
+
+
+def read_pickles(region: Region, files: Files, options: ReadOptions) -> Checkpoint:
+    builder = new_builder(region.path, files)
+    first, end = unpickle.load(region, files, builder.budget)
+    if type(first) is int and first == _LEGACY_MAGIC:
+        return _checkpoint("pytorch", _load_legacy(region, files, builder.budget, end), builder, options)
+    return _checkpoint("pickle", first, builder, options)
+
+
+def new_builder(path: str, files: Files) -> Builder:
+    budget = limits.Budget(limits.PICKLE_WORK, path)
+
+    def embedded(value: object) -> object:
+        region = bytes_of(path, value)
+        if region is None and isinstance(value, Instance) and value.args and isinstance(value.args[0], Blob):
+            raise Unsupported(path, "its tensors were saved by pickle with protocol 2", "save it with torch.save")
+        return region and _load_legacy(region, files, budget, unpickle.load(region, files, budget)[1])
+
+    return Builder(path, budget, embedded)
+
+
+@dataclass(slots=True)
+class _Storages:
+    """Answers a pickle's references to storages, and remembers them."""
+
+    path: str
+    locate: Callable[[str], Region]
+    swapped: bool
+    by_key: dict[str, Storage] = field(default_factory=dict)
+
+    def __call__(self, reference: Any) -> object:
+        match reference:
+            case ("storage", Global(name=kind), str(key), str(device), int(count), *view) if count >= 0:
+                dtype = STORAGE_DTYPES.get(kind.rpartition(".")[2])
+                if dtype is None or (view and view[0] is not None):
+                    cause = f"it holds a kind of storage that we do not read ({kind})"
+                    raise Unsupported(self.path, cause, "save it again with a current torch")
+                size = count * CARRIERS[dtype].itemsize
+                storage = Storage(key, dtype, size, device, self.locate, self.swapped)
+                self.by_key.setdefault(key, storage)
+                return storage
+            case ("module", Global() as kind, *_):  # the legacy format saves a module's class with its source
+                return kind
+        raise Corrupt(self.path, "its pickle has a malformed reference to a storage", SAVE_AGAIN)
+
+
+def load_zip(archive: Archive, budget: limits.Budget) -> object:
+    path = archive.whole.path
+    unfinished = "its save failed or is unfinished"
+    pickle = next((name for name in archive.members if name.partition("/")[2] == "data.pkl"), None)
+    if pickle is None:
+        raise Corrupt(path, f"{unfinished} (the zip lacks data.pkl)", SAVE_AGAIN)
+    root = pickle.removesuffix("data.pkl")
+    order = (
+        archive.region(f"{root}byteorder").read(archive.files, 0, 8) if f"{root}byteorder" in archive.members else b""
+    )
+    storages = _Storages(path, lambda key: archive.region(f"{root}data/{key}"), order == b"big")
+    budget.spend(10 * len(archive.members))
+    content, _ = unpickle.load(archive.structure(pickle), archive.files, budget, storages)
+    for key, storage in storages.by_key.items():
+        member = archive.members.get(f"{root}data/{key}")
+        if member is None or member.size < storage.size_bytes:
+            raise Corrupt(path, f"{unfinished} (the zip's member data/{key} is missing or short)", SAVE_AGAIN)
+    return content
+
+
+def _load_legacy(region: Region, files: Files, budget: limits.Budget, at: int) -> object:
+    """After the magic number come a version, the system's traits, the content, the storages' keys and their bytes."""
+    regions: dict[str, Region] = {}
+    storages = _Storages(region.path, regions.__getitem__, swapped=False)  # always written little-endian
+    for _ in range(2):
+        _, at = unpickle.load(region, files, budget, start=at)
+    content, at = unpickle.load(region, files, budget, storages, at)
+    keys, at = unpickle.load(region, files, budget, start=at)
+    if type(keys) is not list or any(type(key) is not str for key in keys) or sorted(keys) != sorted(storages.by_key):
+        raise Corrupt(region.path, "its list of storages does not match its tensors", SAVE_AGAIN)
+    budget.spend(15 * len(keys))
+    for key in keys:
+        storage = storages.by_key[key]
+        regions[key] = region.part(at + 8, storage.size_bytes)
+        if int.from_bytes(region.read(files, at, 8), "little") * CARRIERS[storage.dtype].itemsize != storage.size_bytes:
+            raise Corrupt(region.path, "a storage is unwritten or has the wrong length", SAVE_AGAIN)
+        at += 8 + storage.size_bytes
+    return content
+
+
+def _checkpoint(format: str, content: object, builder: Builder, options: ReadOptions) -> Checkpoint:
+    path = Path(builder.path)
+    try:
+        weights = find_weights(content, builder, options)
+    except NotWeights:
+        candidates = [content, *(content[:2] if isinstance(content, list | tuple) else fields_of(content).values())]
+        if any(isinstance(value, Instance) and value.kind.startswith("flwr.") for value in candidates):
+            raise Unsupported(path, "it holds a pickled Flower object, not arrays", npy.FLOWER_REMEDY) from None
+        raise
+
+    def resolve(value: object) -> object:
+        return metadata.number_in(builder.tensor("a number", value)) if is_tensor(value) else value
+
+    facts, step = describe(weights, resolve)
+    return Checkpoint(path, format, weights.tensors, (path,), facts, step)
+
+
+def describe(weights: Weights, resolve: Callable[[Any], object]) -> tuple[dict[str, Any], int | None]:
+    """The metadata and the step, from the values that lie beside the weights."""
+    # A model's own tensor may be called "step" without counting the saves.
+    levels = [{key: value for key, value in level.items() if key not in weights.tensors} for level in weights.levels]
+    tables = [*levels, *(fields_of(level.get(key)) for level in levels for key in metadata.STEP_TABLES)]
+    facts: dict[str, Any] = {"weights_under": ".".join(weights.under) or None, "left_out": weights.left_out or None}
+    for key, value in levels[0].items():
+        if key in metadata.STEP_KEYS:
+            facts.setdefault(key, resolve(value))
+        elif isinstance(value, str | int | float) or key in metadata.STEP_TABLES:
+            facts.setdefault(key, value)
+    return facts, metadata.stated_step(tables, resolve)
