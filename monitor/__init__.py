@@ -12,6 +12,9 @@ if TYPE_CHECKING:
     from monitor.diff.results import DiffSummary as DiffSummary
     from monitor.diff.results import TensorDiff as TensorDiff
     from monitor.errors import CheckpointError as CheckpointError
+    from monitor.gates.check import check_checkpoint as check_checkpoint
+    from monitor.gates.probe import probe_checkpoints as probe_checkpoints
+    from monitor.gates.verify import verify_checkpoint as verify_checkpoint
 
 # Names load on first use, so that `ckptmon --help` and a trainer's hook pay only for what they touch.
 _HOMES = {
@@ -21,8 +24,11 @@ _HOMES = {
     "TensorDiff": "monitor.diff.results",
     "TensorDiffEngine": "monitor.diff.engine",
     "TensorSnapshot": "monitor.diff.engine",
+    "check_checkpoint": "monitor.gates.check",
     "diff_checkpoints": "monitor.api",
     "open_checkpoint": "monitor.api",
+    "probe_checkpoints": "monitor.gates.probe",
+    "verify_checkpoint": "monitor.gates.verify",
 }
 __all__ = list(_HOMES)
 

@@ -3,6 +3,7 @@
 from os import PathLike
 from pathlib import Path
 
+from monitor import hub
 from monitor.diff.compare import compare
 from monitor.diff.results import DEFAULT_THRESHOLD, TensorDiff
 from monitor.formats.checkpoint import Checkpoint, ReadOptions
@@ -12,12 +13,14 @@ Location = str | PathLike[str]
 
 
 def open_location(location: Location, options: ReadOptions | None = None) -> Checkpoint:
-    """Open a checkpoint as a person names it."""
+    """Open a checkpoint as a person names it: a file, a folder or hf://owner/name[@revision][/file]."""
+    if isinstance(location, str) and hub.is_address(location):
+        return hub.open_address(location, options)
     return read_checkpoint(Path(location).expanduser().absolute(), options)
 
 
 def open_checkpoint(path: Location) -> Checkpoint:
-    """Read a checkpoint's structure, from its file or folder. Raises CheckpointError."""
+    """Read a checkpoint's structure, from its file, folder or hf:// address. Raises CheckpointError."""
     return open_location(path)
 
 

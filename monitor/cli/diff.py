@@ -1,5 +1,6 @@
 """`ckptmon diff`."""
 
+from collections.abc import Collection
 from typing import Annotated
 
 import typer
@@ -13,7 +14,7 @@ _STRUCTURAL = (DiffKind.ADDED, DiffKind.REMOVED, DiffKind.SHAPE_CHANGED)
 
 
 def diff(
-    old: Annotated[str, typer.Argument(help="The earlier checkpoint: a file or its folder.")],
+    old: Annotated[str, typer.Argument(help="The earlier checkpoint: a file, its folder or hf://owner/name.")],
     new: Annotated[str, typer.Argument(help="The later checkpoint.")],
     threshold: Annotated[
         float, typer.Option(callback=options.finite, help="An element has changed when it moved by more than this.")
@@ -41,6 +42,7 @@ def diff(
         print_json({"summary": as_dict(summary), "tensors": [as_dict(diff) for diff in diffs]})
     else:
         _print_structure(diffs, top or len(diffs))
+        _print_hints(diffs, before.tensors, after.tensors, top or len(diffs))
         _print_movers(diffs, top or len(diffs))
         _print_notes(diffs, top or len(diffs))
         _print_totals(diffs, threshold)
@@ -75,6 +77,22 @@ def _print_structure(diffs: list[TensorDiff], top: int) -> None:
         )
         print_table(("Structure", ">Change", "Old", "New"), rows)
         _print_rest(len(changes) - top, "changes of structure")
+
+
+def _print_hints(diffs: list[TensorDiff], old: Collection[str], new: Collection[str], top: int) -> None:
+    removed = {diff.name for diff in diffs if diff.kind == DiffKind.REMOVED}
+    added = [diff.name for diff in diffs if diff.kind == DiffKind.ADDED]
+    if not (removed and added):
+        return
+    from monitor.diff.hints import find_remap, suggestions
+
+    # --remap renames both sides, so a rule must leave every name but the removed ones alone.
+    if remap := find_remap(added, removed, {*old, *new} - removed):
+        say(f"{remap.fixes:,} of the {len(removed):,} removed names look renamed. To pair them, add:")
+        print(f"  {remap.arguments()}\n")  # Rich would fold it, and it would no longer paste.
+    elif rows := [(name, similar[0]) for name, similar in suggestions(added[:top], removed).items() if similar]:
+        print_table(("Added", "Closest removed name"), rows)
+        say()
 
 
 def _print_movers(diffs: list[TensorDiff], top: int) -> None:

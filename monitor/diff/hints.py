@@ -6,11 +6,10 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from os.path import commonprefix
 
 import numpy as np
 from rapidfuzz import process
-from rapidfuzz.distance import Jaro, LCSseq
+from rapidfuzz.distance import Jaro, LCSseq, Postfix, Prefix
 
 Rule = tuple[str, str]
 
@@ -21,7 +20,7 @@ _FULL_SEARCH_PAIRS = 2_000_000
 _NEIGHBOURS = 4
 _MOST_RULES = 6
 _PAIRS_STUDIED, _NAMES_TRIED, _RULES_CONFIRMED = 24, 200, 12
-_CLEAR_LEAD = 0.1
+_CLEAR_LEAD, _NEW_WORD_COST = 0.1, 0.15
 
 _CAMEL_CASE = re.compile(r"(?<=\.)[A-Z][^.a-z]*[a-z][^.]*\.")
 _NUMBER = re.compile(r"\d+")
@@ -170,7 +169,7 @@ def _likeness(old: str, new: str) -> float:
     before, after = Counter(_words(old)), Counter(_words(new))
     lost, gained = before - after, after - before
     same_numbers = _NUMBER.findall(old) == _NUMBER.findall(new)
-    return 2 * same_numbers + Jaro.similarity(" ".join(lost), " ".join(gained)) - _CLEAR_LEAD * 1.5 * gained.total()
+    return 2 * same_numbers + Jaro.similarity(" ".join(lost), " ".join(gained)) - _NEW_WORD_COST * gained.total()
 
 
 def _rules_between(old: str, new: str, spare: list[str], wanted: set[str]) -> Iterator[Rule]:
@@ -183,8 +182,8 @@ def _rules_between(old: str, new: str, spare: list[str], wanted: set[str]) -> It
         if len(heads) <= 8:
             yield f"^({'|'.join(map(re.escape, heads))})", _literal(prefix) + r"\1"
         yield f"^(?!{re.escape(prefix)})", _literal(prefix)
-    start = len(commonprefix([before, after]))
-    end = len(commonprefix([before[start:][::-1], after[start:][::-1]]))
+    start = Prefix.similarity(before, after)
+    end = Postfix.similarity(before[start:], after[start:])
     for left in {start, max(0, start - 1), max(0, start - 2), 0}:
         for right in {end, max(0, end - 1), 0}:
             divider = before[left - 1][-1] if left else ""

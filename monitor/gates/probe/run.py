@@ -1,0 +1,192 @@
+"""Two models over the same texts, a batch at a time."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from monitor.diff.compare import Progress
+from monitor.diff.sums import Sums, bounded, merge
+from monitor.errors import Unsupported
+from monitor.gates.probe import models
+from monitor.gates.probe.batches import batches, described, validate
+from monitor.gates.probe.models import Model, Saved, Task
+from monitor.gates.probe.outputs import Movement, movement, outputs
+from monitor.gates.probe.report import BatchTensor, MovedText, ProbeReport
+from monitor.gates.probe.texts import Text
+from monitor.gates.settings import InvalidSetting, ProbeSettings
+from monitor.text import counted, some_of
+
+_MOVED_MOST = 10
+
+
+def run(
+    old: str, new: str, texts: Sequence[Text], settings: ProbeSettings, progress: Progress | None, show_batch: bool
+) -> ProbeReport:
+    device = _device(settings.device)
+    if settings.truncation == "only_second" and texts[0].second is None:
+        raise Unsupported(settings.texts, "it holds no pairs, so no second text to truncate", "use only_first")
+    with models.quietly():
+        old_saved, new_saved = models.find(old), models.find(new)
+        tokenizer, notes = _tokenizer(old_saved, new_saved, settings)
+        before, after = models.load_model(old_saved, device), models.load_model(new_saved, device)
+        if before.task != after.task:
+            raise Unsupported(new, f"its task is {after.task} and the other's {before.task}", "probe two of a kind")
+        notes += _notes(before, after, tokenizer, texts, settings)
+        longest = min(filter(None, (settings.max_length, before.longest_input, after.longest_input)))
+        if longest < settings.max_length:
+            notes.append(f"the maximum length is {longest:,} tokens, the most that the model takes")
+            settings = settings.model_copy(update={"max_length": longest})
+        if longest <= tokenizer.num_special_tokens_to_add(pair=texts[0].second is not None):
+            raise InvalidSetting(f"max_length: {longest} leaves no room beside the special tokens")
+        for model in (before, after):
+            _mark_padding(model, tokenizer)
+
+        moves: list[tuple[Text, int, Movement]] = []
+        shown = None
+        for batch in batches(texts, tokenizer, settings):
+            for model in (before, after):
+                validate(batch, model, settings)
+            if show_batch and shown is None:
+                shown = described(batch)
+            results = zip(batch.texts, batch.lengths, outputs(before, batch), outputs(after, batch), strict=True)
+            for text, length, was, now in results:
+                if was.shape != now.shape:
+                    cause = f"its outputs have the shape {list(now.shape)} and the other's {list(was.shape)}"
+                    raise Unsupported(new, cause, "probe models with the same labels, vocabulary and width")
+                moves.append((text, length, movement(was, now, after.task)))
+                if progress:
+                    progress(len(moves), len(texts))
+    ranked = sorted(moves, key=lambda move: _rank(move[2]), reverse=True)[:_MOVED_MOST]
+    moved = [_moved(*move, before, after, tokenizer) for move in ranked if move[2].sums.changed or move[2].nonfinite]
+    return _report([move for _, _, move in moves], after.task, settings, moved, notes, shown)
+
+
+def _device(name: str) -> torch.device:
+    try:
+        torch.zeros(1, device=name).cpu()
+    except Exception as error:  # AssertionError, RuntimeError or ImportError, by the kind of device
+        reason = str(error).partition("\n")[0][:200]
+        raise InvalidSetting(f"device: PyTorch cannot use {name} ({reason})") from error
+    return torch.device(name)
+
+
+def _tokenizer(old: Saved, new: Saved, settings: ProbeSettings) -> tuple[Any, list[str]]:
+    notes = []
+    if settings.tokenizer:
+        tokenizer = models.load_tokenizer(models.tokenizer_folder(settings.tokenizer))
+    else:
+        folders = [saved.folder for saved in (new, old) if models.has_tokenizer(saved.folder)] or [new.folder]
+        tokenizer, *others = map(models.load_tokenizer, dict.fromkeys(folders))
+        if others and others[0].get_vocab() != tokenizer.get_vocab():
+            cause = "its tokenizer's vocabulary differs from the other checkpoint's"
+            raise Unsupported(new.location, cause, "choose the one for both with --tokenizer")
+    if tokenizer.pad_token is None and settings.padding != "none":
+        if tokenizer.eos_token is None:
+            raise Unsupported(new.location, "the tokenizer has no pad token", "use --padding none --batch-size 1")
+        tokenizer.pad_token = tokenizer.eos_token
+        notes.append("the tokenizer has no pad token, so its end-of-text token pads")
+    return tokenizer, notes
+
+
+def _mark_padding(model: Model, tokenizer: Any) -> None:
+    """A decoder's classifier finds each text's last token by the configuration's pad id, not by the mask."""
+    if model.task in (Task.CLASSIFICATION, Task.MULTI_LABEL, Task.REGRESSION):
+        pad = tokenizer.pad_token_id
+        model.network.config.pad_token_id = tokenizer.eos_token_id if pad is None else pad
+
+
+def _notes(old: Model, new: Model, tokenizer: Any, texts: Sequence[Text], settings: ProbeSettings) -> Iterator[str]:
+    for side, model in (("old", old), ("new", new)):
+        if model.ignored:
+            yield f"the {side} model does not use {some_of(model.ignored)}"
+    if old.network.config.id2label != new.network.config.id2label:
+        yield "the labels have other names in the two config.json; predictions are compared by index"
+    has_types = getattr(new.network.config, "type_vocab_size", 0) > 1
+    if texts[0].second is not None and has_types and not settings.token_type_ids:
+        yield "the model tells a pair's texts apart by token type ids; add --token-type-ids"
+
+
+def _relative(sums: Sums) -> float | None:
+    return bounded(sums.distance / sums.old_norm) if sums.old_norm else None
+
+
+def _rank(move: Movement) -> tuple[bool, float, float]:
+    divergence = move.divergence / move.predictions if move.predictions else _relative(move.sums) or 0.0
+    return bool(move.nonfinite), divergence, move.sums.max_abs
+
+
+def _moved(text: Text, tokens: int, move: Movement, old: Model, new: Model, tokenizer: Any) -> MovedText:
+    def named(model: Model, side: int) -> str | None:
+        if move.furthest is None or move.nonfinite:
+            return None
+        place, choice = move.furthest[0], move.furthest[side]
+        labels = model.network.config.id2label
+        if model.task == Task.LANGUAGE_MODEL:
+            return str(tokenizer.decode([choice]))
+        if model.task == Task.QUESTION_ANSWERING:
+            return f"{('start', 'end')[place]} {choice}"
+        if model.task == Task.MULTI_LABEL:
+            return f"{'' if choice else 'not '}{labels.get(place, place)}"
+        return str(labels.get(choice, choice))
+
+    return MovedText(
+        line=text.line,
+        text=text.first,
+        text_pair=text.second,
+        tokens=tokens,
+        changed_predictions=move.changed if move.predictions else None,
+        kl_divergence=move.divergence / move.predictions if move.predictions else None,
+        max_abs_diff=move.sums.max_abs,
+        relative_change=_relative(move.sums),
+        nonfinite_outputs=move.nonfinite,
+        old_prediction=named(old, 1),
+        new_prediction=named(new, 2),
+    )
+
+
+def _report(
+    moves: list[Movement],
+    task: Task,
+    settings: ProbeSettings,
+    moved: list[MovedText],
+    notes: list[str],
+    batch: list[BatchTensor] | None,
+) -> ProbeReport:
+    sums = merge([move.sums for move in moves])
+    predictions, changed = sum(move.predictions for move in moves), sum(move.changed for move in moves)
+    nonfinite, relative = sum(move.nonfinite for move in moves), _relative(sums)
+    share = divergence = None
+    if predictions:
+        share, divergence = changed / predictions, sum(move.divergence for move in moves) / predictions
+        passed = share <= settings.max_changed and divergence <= settings.max_kl
+        summary = (
+            f"{changed:,} of {counted(predictions, 'top prediction')} changed ({share:.1%}, limit "
+            f"{settings.max_changed * 100:g}%), KL divergence {divergence:.3g} (limit {settings.max_kl:g})"
+        )
+    elif relative is None:
+        passed, summary = not sums.distance, f"the old outputs are zero and the new lie {sums.distance:.3g} from them"
+    else:
+        passed = relative <= settings.max_relative_change
+        summary = f"the outputs moved by {relative:.3g} of their norm (limit {settings.max_relative_change:g})"
+    if nonfinite:
+        passed, summary = False, f"NaN or infinity in {counted(nonfinite, 'output')}; {summary}"
+    return ProbeReport(
+        passed=passed,
+        summary=summary,
+        task=task.value,
+        texts=len(moves),
+        predictions=predictions or None,
+        changed_predictions=changed if predictions else None,
+        changed_share=share,
+        kl_divergence=divergence,
+        max_abs_diff=sums.max_abs,
+        mean_abs_diff=sums.mean_abs,
+        l2_distance=sums.distance,
+        relative_change=relative,
+        cosine_similarity=sums.cosine if sums.old_norm and sums.new_norm else None,
+        nonfinite_outputs=nonfinite,
+        moved_most=moved,
+        notes=notes,
+        batch=batch,
+    )
