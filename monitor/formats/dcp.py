@@ -65,9 +65,10 @@ class Tiled:
                     inside.append(low - tile_first)
                 else:
                     view = views.get(tile) or views.setdefault(tile, self._view(files, tile))
+                    part: Any = (*place, ...)  # the dots keep a scalar's box a view
                     offset = strided.offset_of(inside, view.strides)
-                    strided.gather(files, view.storage, offset, view.strides, box[(*place, ...)])
-                    covered[(*place, ...)] = True
+                    strided.gather(files, view.storage, offset, view.strides, box[part])
+                    covered[part] = True
             if not covered.all():
                 raise Corrupt(self.tiles[0].blob.path, f"the chunks of {self.name} overlap and leave a gap", _REMEDY)
 

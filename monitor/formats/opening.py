@@ -6,7 +6,20 @@ from pathlib import Path
 
 from monitor.diff.files import Files
 from monitor.errors import CheckpointError, Corrupt, NotWeights, Unsupported, from_os_error
-from monitor.formats import archive, dcp, layout, limits, npy, pytorch, safetensors, sharded, strangers
+from monitor.formats import (
+    archive,
+    dcp,
+    gguf,
+    keras,
+    layout,
+    limits,
+    npy,
+    onnx,
+    pytorch,
+    safetensors,
+    sharded,
+    strangers,
+)
 from monitor.formats.checkpoint import Checkpoint, ReadOptions, confined
 from monitor.formats.metadata import plain
 from monitor.formats.regions import SAVE_AGAIN, Region, whole
@@ -75,18 +88,26 @@ def _read_file(region: Region, files: Files, options: ReadOptions) -> Checkpoint
         return _read_zip(archive.open_archive(region, files), options)
     if head.startswith(npy.MAGIC):
         return npy.read_npy(region, files, options)
+    if head.startswith(keras.MAGIC):
+        return keras.read(region, options)
+    if head.startswith(gguf.MAGIC):
+        return gguf.read(region, files, options)
     if safetensors.recognises(head):
         return safetensors.read(region, files, options)
     if dcp.recognises(head):
         return dcp.read(region, files, options)
     if pytorch.recognises_pickle(head):
         return pytorch.read_pickles(region, files, options)
+    if onnx.recognises(head):
+        return onnx.read(region, files, options)
     raise strangers.refusal(Path(region.path), head)
 
 
 def _read_zip(zipped: archive.Archive, options: ReadOptions) -> Checkpoint:
     if pytorch.recognises_zip(zipped):
         return pytorch.read_zip(zipped, options)
+    if keras.recognises_zip(zipped):
+        return keras.read_zip(zipped, options)
     if npy.recognises_zip(zipped):
         return npy.read_npz(zipped, options)
     if not zipped.members:

@@ -125,21 +125,20 @@ def _numpy_parts(value: Instance) -> tuple[np.dtype[Any], object, bool, object] 
         case ((data, Instance() as dtype, shape, order), _):
             fortran = order == "F"
         case ((data, Instance() as dtype, shape, "K", axes), _):
-            return (found[0], (shape, axes), False, data) if (found := _numpy_dtype(dtype)) else None
+            shape, fortran = (shape, axes), False
         case _:
             return None
-    return (found[0], shape, fortran is True or fortran == 1, data) if (found := _numpy_dtype(dtype)) else None
+    return None if (known := _numpy_dtype(dtype)) is None else (known, shape, fortran == 1, data)
 
 
-def _numpy_dtype(value: Instance) -> tuple[np.dtype[Any]] | None:
-    """In a tuple, since a dtype has no truth value to rely on."""
+def _numpy_dtype(value: Instance) -> np.dtype[Any] | None:
     match value.args, value.state:
         case ((str(code), *_), (_, "<" | ">" | "|" | "=" as order, *_)) if re.fullmatch(
             r"b1|[iu][1248]|f([248]|16)|c(8|16|32)", code
         ):
-            return (np.dtype(order + code),)
+            return np.dtype(order + code)
         case ((Global(name=name), *_), _) if name.startswith("ml_dtypes.") and name[10:] in NUMBERS:
-            return (NUMBERS[name[10:]],)
+            return NUMBERS[name[10:]]
     return None
 
 
@@ -237,7 +236,9 @@ class Builder:
         return Tensor(name, view.shape, view.dtype, size, source, device=view.device)
 
     def _array(self, name: str, value: Instance) -> Tensor:
-        dtype, given, fortran, data = _numpy_parts(value) or ()
+        if (parts := _numpy_parts(value)) is None:
+            raise self._malformed(name)
+        dtype, given, fortran, data = parts
         axes = None
         if len(value.args) == 5 and isinstance(given, tuple) and len(given) == 2:
             given, axes = given[0], self._shape(name, given[1])

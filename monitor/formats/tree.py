@@ -101,8 +101,9 @@ def prune(root: object, budget: limits.Budget) -> Any:
         for key, child in _module_entries(fields) if is_module else _entries(value):
             budget.spend(2)
             if not is_tensor(child):
-                if type(child) not in _CONTAINERS or not child or (child := visit(child, depth + 1)) is None:
-                    continue
+                child = visit(child, depth + 1) if type(child) in _CONTAINERS and child else None
+            if child is None:
+                continue
             name = key if type(key) is str else key_text(key)
             budget.spend(4 if name is key else 8 + len(name) // 4)
             if children.setdefault(name, child) is not child:

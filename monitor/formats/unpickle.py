@@ -47,7 +47,14 @@ _START_COST = 200
 
 _U16, _U32, _I32, _F64 = (struct.Struct(code).unpack_from for code in ("<H", "<I", "<i", ">d"))
 # Opcodes followed by a length and that many bytes: the length's width, and whether the bytes are text.
-_COUNTED = {0x8C: (1, True), 0x58: (4, True), 0x8D: (8, True), 0x43: (1, False), 0x42: (4, False), 0x8E: (8, False)}
+_COUNTED: dict[int, tuple[int, bool | None]] = {
+    0x8C: (1, True),
+    0x58: (4, True),
+    0x8D: (8, True),
+    0x43: (1, False),
+    0x42: (4, False),
+    0x8E: (8, False),
+}
 _COUNTED |= {0x96: (8, False), 0x55: (1, None), 0x54: (4, None)}  # Python 2's strings may be either
 _CONSTANTS = {0x4E: None, 0x88: True, 0x89: False, 0x29: ()}
 
