@@ -83,7 +83,7 @@ def fetch_files(text: str, patterns: Sequence[str], beside: Path | None = None) 
         folder = posixpath.dirname(folder)
     revision = beside.parents[len(Path(folder).parts)].name if beside else address.revision
     client = import_extra("huggingface_hub", "hub", text)
-    with _translated(address, "the repository lacks a file"):
+    with _translated(address, "the hub does not list its files"):
         wanted = [posixpath.join(folder, pattern) for pattern in patterns]
         return Path(client.snapshot_download(address.repository, revision=revision, allow_patterns=wanted), folder)
 
@@ -122,7 +122,8 @@ def _first_of(address: _Address, names: Sequence[str], absent: str) -> tuple[str
             failure = failure or error
         except _NoSuchFile:
             continue
-    raise failure or Missing(address.text, absent, "name the file, as in hf://owner/name/FILE")
+    where = f" at revision {address.revision}" if address.revision else ""
+    raise failure or Missing(address.text, absent + where, "check the address, hf://owner/name[@revision][/file]")
 
 
 class _NoSuchFile(Missing):
@@ -146,9 +147,10 @@ def _translated(address: _Address, absent: str) -> Iterator[None]:
         cause = f"the repository has no revision {address.revision}"
         raise Missing(text, cause, "give a branch, a tag or a commit") from error
     except Exception as error:  # The client's HTTP library differs between versions, and its errors with it.
-        if isinstance(error, errors.EntryNotFoundError) and not isinstance(error, errors.LocalEntryNotFoundError):
-            raise _NoSuchFile(text, absent, "check the address") from error
         origin = error.__cause__ or error
+        # By the status, not the error's class: a mirror's 404 lacks the header that the client tells them by.
+        if getattr(getattr(origin, "response", None), "status_code", None) == 404:
+            raise _NoSuchFile(text, absent, "check the address") from error
         reason = (str(origin).strip() or type(origin).__name__).splitlines()[0][:200].rstrip(".")
         remedy = "check the network, HF_HUB_OFFLINE and the cache's disk, then try again"
         raise DownloadFailed(text, f"the download failed ({reason})", remedy) from error

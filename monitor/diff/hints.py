@@ -193,12 +193,14 @@ def _rules_between(old: str, new: str, spare: list[str], wanted: set[str]) -> It
 
 
 def _for_any_number(was: str, becomes: str) -> Rule:
-    numbers = _NUMBER.findall(was)
-    if numbers != _NUMBER.findall(becomes) or len(numbers) > 9:
-        return re.escape(was), _literal(becomes)
-    first, *rest = map(_literal, _NUMBER.split(becomes))
-    replacement = first + "".join(f"\\{group}{text}" for group, text in enumerate(rest, 1))
-    return r"(\d+)".join(map(re.escape, _NUMBER.split(was))), replacement
+    """Numbers that both have, such as a layer's, become groups."""
+    old, new = re.split(r"(\d+)", was), re.split(r"(\d+)", becomes)
+    pattern, replacement = list(map(re.escape, old)), list(map(_literal, new))
+    blocks = LCSseq.editops(old[1::2], new[1::2]).as_matching_blocks()
+    shared = [(block.a + step, block.b + step) for block in blocks for step in range(block.size)]
+    for group, (source, target) in enumerate(shared[:9], 1):
+        pattern[2 * source + 1], replacement[2 * target + 1] = r"(\d+)", f"\\{group}"
+    return "".join(pattern), "".join(replacement)
 
 
 def _literal(text: str) -> str:

@@ -6,7 +6,7 @@ import shlex
 import numpy as np
 import pytest
 
-from monitor import CheckpointError, check_checkpoint, open_checkpoint
+from monitor import CheckpointError, check_checkpoint, open_checkpoint, verify_checkpoint
 from monitor.gates.check import check_gate
 from monitor.gates.settings import CheckSettings
 
@@ -102,6 +102,15 @@ def test_the_model_may_be_the_json_of_inspect(save, tmp_path, encoding):
     model = tmp_path / "model.json"
     model.write_text(json.dumps({"format": "torch", "metadata": {}, "tensors": [entry]}), encoding)
     assert check_checkpoint(save("c", {"w": [1, 2]}), model).applied == ["w"]
+
+
+def test_a_torch_file_checks_and_verifies_against_safetensors(save, run, tmp_path):
+    torch = pytest.importorskip("torch")
+    reference = save("m", {"w": [[1, 2, 3], [4, 5, 6]]})
+    (tmp_path / "model.json").write_text(run("inspect", reference, "--json"))
+    torch.save({"state_dict": {"w": torch.tensor([[1.0, 4], [2, 5], [3, 6]]).T}}, tmp_path / "c.pt")
+    assert check_checkpoint(tmp_path / "c.pt", tmp_path / "model.json").applied == ["w"]
+    assert verify_checkpoint(tmp_path / "c.pt", reference).passed
 
 
 @pytest.mark.parametrize(

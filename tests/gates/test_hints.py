@@ -55,6 +55,7 @@ RENAMES = {
         layers("{}.query.w", "{}.key.w", "{}.value.w"),
         [],
     ),
+    "a new number": (layers("h.{}.up.w", count=9), layers("model.h.{}.fc1.w", count=9), []),
     "slashes": (layers("net/dense_{}/w"), layers("model/dense_{}/w"), []),
     "shell and regex characters": (layers("a(b)$'x.{}.w"), layers("c=\\1 `d`!.{}.w"), []),
 }

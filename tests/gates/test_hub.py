@@ -124,6 +124,12 @@ def test_each_trouble_has_its_own_error(hub, address, kind, cause):
     assert caught.value.path == f"hf://{address}"
 
 
+def test_a_mirrors_plain_404_is_a_missing_file(hub):
+    hub.refusal = (404, {})
+    with pytest.raises(Missing, match="has no model"):
+        open_checkpoint("hf://acme/net")
+
+
 def test_a_failed_download_is_no_missing_file_and_the_cache_serves_meanwhile(hub):
     hub.files, hub.withholds = {(MAIN, "pytorch_model.safetensors"): weights(w=1)}, True
     with pytest.raises(DownloadFailed, match=r"the download failed \(.*403"):

@@ -210,6 +210,12 @@ def test_batches_that_cannot_be_used_name_their_line(make, texts):
         probe_checkpoints(folder, folder, texts, truncation="none")
 
 
+def test_without_the_extra_the_error_has_the_install_command(tmp_path, texts, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(CheckpointError, match=r'pip install "\.\[probe\]"'):
+        probe_checkpoints(tmp_path, tmp_path, texts)
+
+
 def test_the_gate_runs_elsewhere_and_needs_only_the_weights_and_the_side_files(make, texts):
     old, new = make(1, "GPT2LMHeadModel"), make(2, "GPT2LMHeadModel")
     expected = probe_checkpoints(old, new, texts)

@@ -13,11 +13,11 @@ from monitor.errors import Corrupt, Unsupported, from_os_error
 from monitor.formats.checkpoint import open_file
 
 _MOST_BYTES = 50_000_000
-# What the columns or keys are called in the common data sets, the likelier first.
+# What the columns or keys are called in the common data sets, without spaces or underscores, the likelier first.
 _FIELDS = (
-    ("text", "text_pair"),
+    ("text", "textpair"),
     ("text1", "text2"),
-    ("text_a", "text_b"),
+    ("texta", "textb"),
     ("sentence1", "sentence2"),
     ("premise", "hypothesis"),
     ("question1", "question2"),
@@ -46,10 +46,12 @@ def read_texts(path: Path) -> list[Text]:
     suffix = path.suffix.lower()
     if suffix in (".jsonl", ".ndjson", ".json") or content.lstrip().startswith(('{"', '["')):
         rows = list(_json_rows(path, content))
-    elif suffix == ".csv":
-        rows = _table(path, list(_csv_rows(path, content)), needs_header=True)
+    elif suffix in (".csv", ".tsv") and (separator := _separator(content, suffix)):
+        rows = _table(path, list(_csv_rows(path, content, separator)))
+    elif suffix == ".csv" and content.strip():
+        raise Corrupt(path, "its first line names no column of texts", _NAME_THEM)
     else:
-        rows = _table(path, list(_tab_rows(content)), needs_header=False)
+        rows = _table(path, list(_tab_rows(content)))
     if not rows:
         raise Corrupt(path, "it holds no text", "write one text to a line")
     texts = []
@@ -87,7 +89,7 @@ def _lines(content: str) -> Iterator[tuple[int, str]]:
 
 
 def _fields_in(names: Sequence[str]) -> list[int] | None:
-    plain = [name.strip().lower() for name in names]
+    plain = [re.sub(r"[\s_-]", "", name.lower()) for name in names]
     return next(([*map(plain.index, fields)] for fields in _FIELDS if set(fields) <= set(plain)), None)
 
 
@@ -120,15 +122,22 @@ def _tab_rows(content: str) -> Iterator[tuple[int, list[str]]]:
         yield number, cells
 
 
-def _csv_rows(path: Path, content: str) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(io.StringIO(content), strict=True, skipinitialspace=True)
+def _separator(content: str, suffix: str) -> str | None:
+    """The CSV separator with which the first line is a header, if any. Spreadsheets choose it by the locale."""
+    first = next((line for _, line in _lines(content) if line.strip(",; ")), "").replace('"', "")
+    choices = ",;\t" if suffix == ".csv" else [choice for choice in ",;" if choice in first and "\t" not in first]
+    return next((choice for choice in choices if _fields_in(first.split(choice))), None)
+
+
+def _csv_rows(path: Path, content: str, separator: str) -> Iterator[tuple[int, list[str]]]:
+    reader = csv.reader(io.StringIO(content), delimiter=separator, strict=True, skipinitialspace=True)
     try:
         yield from ((reader.line_num, cells) for cells in reader if "".join(cells).strip())
     except csv.Error as error:
         raise Corrupt(path, f"line {reader.line_num} is not valid CSV ({error})", "mend its quotes") from error
 
 
-def _table(path: Path, rows: list[tuple[int, list[str]]], needs_header: bool) -> list[_Row]:
+def _table(path: Path, rows: list[tuple[int, list[str]]]) -> list[_Row]:
     if not rows:
         return []
     if places := _fields_in(header := rows[0][1]):
@@ -137,8 +146,6 @@ def _table(path: Path, rows: list[tuple[int, list[str]]], needs_header: bool) ->
                 cause = f"line {line} has {len(cells)} columns where the header has {len(header)}"
                 raise Corrupt(path, cause, "quote texts that hold the separator in a .csv, or use JSONL")
         return [(line, [cells[place] for place in places]) for line, cells in rows[1:]]
-    if needs_header:
-        raise Corrupt(path, "its first line names no column of texts", f"{_NAME_THEM}, divided by commas")
     # Stray tabs at the end of a line divide nothing.
     rows = [(line, "\t".join(cells).rstrip().split("\t")) for line, cells in rows]
     if wide := next((line for line, cells in rows if len(cells) > 2), None):
