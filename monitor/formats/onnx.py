@@ -124,7 +124,8 @@ class _Reader:
     def _constant(self, name: str, attribute: Message) -> Iterator[Tensor]:
         yield from (self._tensor(field, name) for field in attribute["t"])
         yield from (self._sparse(field, name) for field in attribute["sparse_tensor"])
-        for kind in attribute.keys() & {"f", "floats", "i", "ints"}:
+        dtype: np.dtype[Any]
+        for kind in sorted(attribute.keys() & {"f", "floats", "i", "ints"}):
             self._wire.budget.spend(_TENSOR_COST)
             if kind.startswith("f"):
                 dtype, region = np.dtype(np.float32), self._joined(attribute[kind])

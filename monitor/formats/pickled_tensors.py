@@ -136,7 +136,7 @@ def _numpy_dtype(value: Instance) -> np.dtype[Any] | None:
         case ((str(code), *_), (_, "<" | ">" | "|" | "=" as order, *_)) if re.fullmatch(
             r"b1|[iu][1248]|f([248]|16)|c(8|16|32)", code
         ):
-            return np.dtype(order + code)
+            return np.dtype(f"{order}{code}")
         case ((Global(name=name), *_), _) if name.startswith("ml_dtypes.") and name[10:] in NUMBERS:
             return NUMBERS[name[10:]]
     return None
