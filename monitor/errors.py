@@ -12,6 +12,10 @@ class UserError(Exception):
         return [str(self)]
 
 
+class Away(UserError):
+    """A service that we need is stopped, locked, full or out of reach. The daemon waits and tries again."""
+
+
 class CheckpointError(UserError):
     """A checkpoint cannot be read. `status` is what the history records for it."""
 

@@ -12,7 +12,7 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
-def _anchored(path: Path, info: ValidationInfo) -> Path:
+def anchored(path: Path, info: ValidationInfo) -> Path:
     """Expand `~`, and take a relative path from the configuration file's folder."""
     if "\0" in str(path):
         raise ValueError("a path cannot hold a NUL character")
@@ -28,7 +28,7 @@ def _not_blank(value: object) -> object:
 
 
 def _location(text: str, info: ValidationInfo) -> str:
-    return text if text.startswith("hf://") else str(_anchored(Path(text), info))
+    return text if text.startswith("hf://") else str(anchored(Path(text), info))
 
 
 def _one_or_many(value: object) -> object:
@@ -43,7 +43,7 @@ def _usable_rule(rule: tuple[str, str]) -> tuple[str, str]:
     return rule
 
 
-ConfigPath = Annotated[Path, BeforeValidator(_not_blank), AfterValidator(_anchored)]
+ConfigPath = Annotated[Path, BeforeValidator(_not_blank), AfterValidator(anchored)]
 ConfigLocation = Annotated[str, BeforeValidator(_not_blank), AfterValidator(_location)]
 Strings = Annotated[tuple[str, ...], BeforeValidator(_one_or_many)]
 RemapRules = tuple[Annotated[tuple[str, str], AfterValidator(_usable_rule)], ...]

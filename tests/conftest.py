@@ -4,7 +4,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 os.environ.update(FLWR_TELEMETRY_ENABLED="0", HF_HUB_DISABLE_TELEMETRY="1", KERAS_BACKEND="torch")
-pytest_plugins = ["tests.support.postgres"]
+pytest_plugins = ["tests.support.postgres", "tests.support.fixtures"]
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from monitor.cli import diff
+from monitor.cli import check, diff, discover, inspect, probe, run, verify
 from monitor.errors import UserError
 from monitor.text import printable
 
@@ -15,7 +15,16 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-app.command()(diff.diff)
+for command in (
+    run.run,
+    discover.discover,
+    diff.diff,
+    inspect.inspect,
+    verify.verify,
+    check.check,
+    probe.probe,
+):
+    app.command()(command)
 
 
 def _print_version(wanted: bool) -> None:

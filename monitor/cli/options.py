@@ -2,6 +2,7 @@
 
 import math
 import re
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -18,6 +19,16 @@ def finite(value: float | None) -> float | None:
 
 Json = Annotated[bool, typer.Option("--json", help="Print only JSON.")]
 Threads = Annotated[int | None, typer.Option(min=1, help="Threads to read with. [default: the usable cores, up to 8]")]
+Config = Annotated[
+    Path | None, typer.Option("-c", "--config", envvar="CKPTMON_CONFIG", metavar="FILE", help="A TOML configuration.")
+]
+Db = Annotated[
+    str | None, typer.Option(metavar="URL", help="A SQLite file or a postgresql:// URL. [default: in the state folder]")
+]
+StateDir = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="The daemon's own folder. [default: ~/.local/state/ckptmon]")
+]
+Scheduler = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Compare on this Dask scheduler's workers.")]
 Subtree = Annotated[str | None, typer.Option(metavar="KEY", help="Take the weights under this dotted key.")]
 Optimizer = Annotated[bool, typer.Option("--optimizer", help="Take optimizer state too.")]
 ArrayNames = Annotated[str | None, typer.Option(metavar="A,B,...", help="Names for arr_0, arr_1, ...")]

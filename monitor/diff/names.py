@@ -38,3 +38,10 @@ def is_buffer(name: str) -> bool:
 
 def matches(name: str, patterns: Iterable[str]) -> bool:
     return any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def layer_of(name: str) -> str:
+    """The numbered block that a tensor is in (`model.layers.3`), or else its module."""
+    name = bare(name)
+    found = re.match(r"(.+?)/vars/\d+$|((?:.*?[./])??\d+)[./]|(.+)[./]", name)
+    return found[found.lastindex or 0] if found else name

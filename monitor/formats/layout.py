@@ -16,8 +16,13 @@ _NOT_WEIGHTS = re.compile(
     r"|training_args|trainer_state|sampler|data_?loader|tokenizer|custom_checkpoint|extra_state|replay_buffer)(?![a-z])",
     re.IGNORECASE,
 )
-_WITH = re.compile(r"(?<![a-z])(?:with|and|no|without|wo)[-_ ]opt", re.IGNORECASE)
-_DCP_INDEX = ".metadata"
+# The same words, where they describe a model: model_with_optimizer, optimizer=adam.
+_DESCRIBES = re.compile(
+    r"(?<![a-z])(?:with|and|no|without|wo)[-_ ]opt|(?:optim[a-z]*|scheduler|sampler)(?:=|[-_](?:adam|sgd|cos|lin))",
+    re.IGNORECASE,
+)
+DCP_INDEX = ".metadata"
+TRAINING_STATE = "optimizer, scheduler or other training state"
 
 # Names that libraries give to a folder's one model, the preferred first.
 STANDARD_STEMS = ("model", "pytorch_model", "adapter_model", "diffusion_pytorch_model", "tf_model")
@@ -48,7 +53,7 @@ def stem_of(name: str) -> str | None:
 
 
 def may_be_part(name: str) -> bool:
-    return bool(_SUFFIX.search(name) or _INDEX.match(name)) or name == _DCP_INDEX or _is_data(name)
+    return bool(_SUFFIX.search(name) or _INDEX.match(name)) or name == DCP_INDEX or _is_data(name)
 
 
 def _is_data(name: str) -> bool:
@@ -56,7 +61,7 @@ def _is_data(name: str) -> bool:
 
 
 def is_training_state(stem: str) -> bool:
-    return bool(_NOT_WEIGHTS.search(stem)) and not _WITH.search(stem)
+    return bool(_NOT_WEIGHTS.search(stem)) and not _DESCRIBES.search(stem)
 
 
 def arrange(modified: Mapping[str, int]) -> tuple[list[Entry], dict[str, str]]:
@@ -88,12 +93,12 @@ def arrange(modified: Mapping[str, int]) -> tuple[list[Entry], dict[str, str]]:
         members = (*([index] if index else []), *shards)
         entries.append(Entry(index or f"{stem}.{suffix}.index.json", stem, members, multipart=True))
     if chunks := [name for name in skipped if name.endswith(".distcp")]:
-        members = (*([_DCP_INDEX] if _DCP_INDEX in modified else []), *chunks)
-        entries.append(Entry(_DCP_INDEX, "model", members, multipart=True))
+        members = (*([DCP_INDEX] if DCP_INDEX in modified else []), *chunks)
+        entries.append(Entry(DCP_INDEX, "model", members, multipart=True))
 
     chosen = _one_per_model(entries, modified)
     for entry in entries:
-        reason = "optimizer, scheduler or other training state" if is_training_state(entry.stem) else None
+        reason = TRAINING_STATE if is_training_state(entry.stem) else None
         if reason is None and entry.owns_folder and entry is not chosen:
             reason = f"another form of the model in {chosen.name}" if chosen else None
         for name in entry.members:

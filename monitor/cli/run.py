@@ -1,0 +1,49 @@
+"""`ckptmon run`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from monitor.cli import options
+from monitor.cli.output import progress_bar
+
+
+def run(
+    paths: Annotated[list[Path] | None, typer.Argument(help="Folders to watch.", show_default=False)] = None,
+    config: options.Config = None,
+    db: options.Db = None,
+    state_dir: options.StateDir = None,
+    listen: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Where to serve /metrics. [default: 127.0.0.1:9753]")
+    ] = None,
+    site: Annotated[str | None, typer.Option(help="This daemon's name. [default: the host's name]")] = None,
+    threshold: Annotated[
+        float | None, typer.Option(help="An element has changed when it moved by more than this. [default: 1e-06]")
+    ] = None,
+    backfill: Annotated[
+        str | None, typer.Option(metavar="all|latest|none", help="What to take of the checkpoints already there.")
+    ] = None,
+    threads: options.Threads = None,
+    scheduler: options.Scheduler = None,
+    log_format: Annotated[str | None, typer.Option(metavar="text|json", help="How events are logged.")] = None,
+    once: Annotated[bool, typer.Option("--once", help="Take in what is there, then exit.")] = False,
+) -> None:
+    """Watch folders and record every checkpoint."""
+    from monitor import daemon
+    from monitor.config import load
+
+    flags = {
+        "db": db,
+        "state_dir": state_dir,
+        "listen": listen,
+        "site": site,
+        "threshold": threshold,
+        "backfill": backfill,
+        "threads": threads,
+        "scheduler": scheduler,
+        "log_format": log_format,
+    }
+    settings = load(config, flags, paths or ())
+    with progress_bar("Taking in checkpoints") as progress:
+        daemon.run(settings, once, progress)

@@ -1,0 +1,1 @@
+"""The way of a checkpoint: intake, backlog, reading, recording."""

@@ -1,0 +1,1 @@
+"""From diffs to findings. Pure functions."""

@@ -1,0 +1,15 @@
+"""What a rule reports."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    rule: str
+    message: str
+    lasting: bool = True
+    """A state, which is one finding for as long as it holds. Otherwise a one-off event."""
+    subject: str = ""
+    """Tells apart states of one rule that can hold at the same time."""
+    worsened: bool = False
+    """It has spread, so an acknowledgement of it as it was no longer covers it."""

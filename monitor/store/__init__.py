@@ -1,0 +1,1 @@
+"""The history in SQL: schema, migrations and queries."""

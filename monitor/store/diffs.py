@@ -1,0 +1,117 @@
+"""Diffs and their per-tensor rows. Names, shapes and dtypes are stored once and referred to."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from sqlalchemy import Connection, select
+from xxhash import xxh3_64_intdigest
+
+from monitor.diff.compare import Overall
+from monitor.diff.names import layer_of
+from monitor.diff.results import DiffKind, DiffSummary, TensorDiff, as_dict
+from monitor.store.database import Database, upsert
+from monitor.store.schema import diff, stream, tensor, tensor_diff
+from monitor.text import printable
+
+# As the view `tensor_history` decodes them.
+_KINDS = {
+    DiffKind.ADDED: 0,
+    DiffKind.REMOVED: 1,
+    DiffKind.SHAPE_CHANGED: 2,
+    DiffKind.VALUE_CHANGED: 3,
+    DiffKind.UNCHANGED: 4,
+}
+_STATISTICS = [column.name for column in tensor_diff.columns][3:]
+_INSERT_DIFF = diff.insert().returning(diff.c.id)
+_BATCH = 5000
+_MOST_CACHED = 200_000
+
+
+def _described(item: TensorDiff) -> tuple[Any, ...]:
+    return item.name, item.old_shape, item.new_shape, item.old_dtype, item.new_dtype, item.note
+
+
+def _digest(item: TensorDiff) -> int:
+    return xxh3_64_intdigest(ascii(_described(item)).encode()) - (1 << 63)
+
+
+def _tensor_row(digest: int, item: TensorDiff) -> dict[str, Any]:
+    texts = {key: getattr(item, key) for key in ("name", "old_dtype", "new_dtype", "note")}
+    texts["layer"] = layer_of(item.name)
+    shapes = {"old_shape": item.old_shape, "new_shape": item.new_shape}
+    return (
+        {"digest": digest}
+        | {key: text and printable(text) for key, text in texts.items()}
+        | {key: None if shape is None else json.dumps(shape) for key, shape in shapes.items()}
+    )
+
+
+class TensorIds:
+    """New descriptions are committed ahead of their diff, so that a rollback cannot leave stale ids here."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._ids: dict[int, int] = {}
+
+    def of(self, diffs: Sequence[TensorDiff]) -> list[int]:
+        if len(self._ids) > _MOST_CACHED:
+            self._ids = {}
+        ids, digests = self._ids, [_digest(item) for item in diffs]
+        unknown = {digest: item for digest, item in zip(digests, diffs, strict=True) if digest not in ids}
+        ordered = sorted(unknown)  # one order for all daemons, or two could wait for each other
+        for start in range(0, len(ordered), _BATCH):
+            batch = ordered[start : start + _BATCH]
+            lookup = select(tensor.c.digest, tensor.c.id).where(tensor.c.digest.in_(batch))
+            with self._database.writing() as connection:
+                found = {row.digest: row.id for row in connection.execute(lookup)}
+                if rows := [_tensor_row(digest, unknown[digest]) for digest in batch if digest not in found]:
+                    connection.execute(upsert(connection, tensor).on_conflict_do_nothing(), rows)
+                    found = {row.digest: row.id for row in connection.execute(lookup)}
+            ids.update(found)
+        return [ids[digest] for digest in digests]
+
+
+def insert(
+    connection: Connection,
+    links: dict[str, Any],
+    summary: DiffSummary,
+    overall: Overall,
+    diffs: Sequence[TensorDiff],
+    tensor_ids: Sequence[int],
+) -> None:
+    """`links` are stream_id, old_id, new_id and created_at."""
+    values = links | as_dict(summary) | asdict(overall) | {"pruned": False}
+    diff_id = connection.execute(_INSERT_DIFF, values).scalar_one()
+    rows = sorted(
+        (diff_id, tensor_id, _KINDS[item.kind], *(getattr(item, name) for name in _STATISTICS))
+        for tensor_id, item in zip(tensor_ids, diffs, strict=True)
+    )
+    if rows:
+        # Past the statement compiler, whose cost for each row would exceed the database's.
+        marks = ", ".join(["?" if connection.dialect.name == "sqlite" else "%s"] * len(rows[0]))
+        names = ", ".join(tensor_diff.columns.keys())
+        connection.exec_driver_sql(f"INSERT INTO {tensor_diff.name} ({names}) VALUES ({marks})", rows)
+
+
+def delete(connection: Connection, checkpoint_id: int) -> None:
+    if diff_id := connection.scalar(select(diff.c.id).where(diff.c.new_id == checkpoint_id)):
+        connection.execute(tensor_diff.delete().where(tensor_diff.c.diff_id == diff_id))
+        connection.execute(diff.delete().where(diff.c.id == diff_id))
+
+
+def prune(database: Database, site: str, before: float) -> int:
+    """Drop the per-tensor rows of old diffs, each in its own transaction so that recording goes on between."""
+    old = (
+        select(diff.c.id)
+        .join_from(diff, stream)
+        .where(stream.c.site == site, diff.c.created_at < before, ~diff.c.pruned)
+    )
+    with database.reading() as connection:
+        diff_ids = list(connection.scalars(old))
+    for diff_id in diff_ids:
+        with database.writing() as connection:
+            connection.execute(tensor_diff.delete().where(tensor_diff.c.diff_id == diff_id))
+            connection.execute(diff.update().where(diff.c.id == diff_id).values(pruned=True))
+    return len(diff_ids)

@@ -1,0 +1,1 @@
+"""What is there, what belongs together, and what is complete."""

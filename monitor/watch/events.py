@@ -1,0 +1,148 @@
+"""File events. They say where to look and whether a write is open; what is there is for a scan to say."""
+
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from watchdog import events
+from watchdog.observers import Observer
+from watchdog.observers.api import BaseObserver
+
+from monitor import logs
+from monitor.formats.layout import may_be_part
+
+# Without opens and read-only closes, which our own reads and a trainer's data loader would raise by the thousand.
+_WANTED: list[type[events.FileSystemEvent]] = [
+    events.FileCreatedEvent,
+    events.FileModifiedEvent,
+    events.FileClosedEvent,
+    events.FileMovedEvent,
+    events.FileDeletedEvent,
+    events.DirCreatedEvent,
+    events.DirMovedEvent,
+    events.DirDeletedEvent,
+    events.EventsLostEvent,
+]
+
+
+@dataclass(slots=True)
+class Note:
+    """What was heard of one file."""
+
+    at: float
+    writing: bool = False
+    saves: int = 0
+    """Versions that were finished, by a close after writing or by a rename."""
+
+
+@dataclass(slots=True)
+class News:
+    folders: set[str] = field(default_factory=set)
+    trees: set[str] = field(default_factory=set)
+    """Folders that came or went whole."""
+    saved: set[str] = field(default_factory=set)
+    renamed: set[str] = field(default_factory=set)
+    """Files that moved on to another name."""
+    moved_trees: set[str] = field(default_factory=set)
+
+
+class Listener(events.FileSystemEventHandler):
+    def __init__(self, root: Path, wake: Callable[[], None], ignored: Path) -> None:
+        self._root, self._wake, self._ignored = str(root), wake, f"{ignored}/"
+        self._lock = threading.Lock()
+        self._notes: dict[str, Note] = {}
+        self._news = News()
+        self._observer: BaseObserver | None = None
+
+    @property
+    def listening(self) -> bool:
+        return self._observer is not None and any(emitter.is_alive() for emitter in self._observer.emitters)
+
+    def start(self) -> None:
+        """Raises OSError where the system has no watches left."""
+        self.stop()
+        self._observer = Observer()
+        try:
+            self._observer.start()
+            self._observer.schedule(self, self._root, recursive=True, event_filter=_WANTED)
+        except OSError:
+            self.stop()
+            raise
+
+    def stop(self) -> None:
+        if self._observer:
+            self._observer.stop()
+        self._observer = None
+        with self._lock:
+            self._notes.clear()
+
+    def take_news(self) -> News:
+        with self._lock:
+            news, self._news = self._news, News()
+        return news
+
+    def has_news_of(self, folder: str) -> bool:
+        with self._lock:
+            return folder in self._news.folders or any(folder.startswith(tree) for tree in self._news.trees)
+
+    def note(self, path: str) -> Note | None:
+        return self._notes.get(path)
+
+    def forget(self, paths: list[str], before: float) -> None:
+        with self._lock:
+            for path in paths:
+                if (note := self._notes.get(path)) and note.at <= before:
+                    del self._notes[path]
+
+    def forget_older(self, before: float) -> None:
+        with self._lock:
+            self._notes = {path: note for path, note in self._notes.items() if note.at > before}
+
+    def dispatch(self, event: events.FileSystemEvent) -> None:
+        try:
+            with self._lock:
+                worth_a_look = self._take(event, os.fsdecode(event.src_path), os.fsdecode(event.dest_path))
+            if worth_a_look:
+                self._wake()
+        except Exception:  # one exception would end watchdog's dispatching for good
+            logs.event("event_failed", logging.ERROR, traceback=True)
+
+    def _take(self, event: events.FileSystemEvent, source: str, target: str) -> bool:
+        if source.startswith(self._ignored):
+            return False
+        if isinstance(event, events.EventsLostEvent):
+            self._notes.clear()  # a close may be among the lost
+            self._news.trees.add(self._root)
+            return True
+        if event.is_directory:
+            self._news.trees.update(filter(None, (source, target)))
+            self._news.moved_trees.update([source] if target else [])
+            return True
+        if isinstance(event, events.FileMovedEvent):
+            self._notes.pop(source, None)
+            if may_be_part(source.rpartition("/")[2]):
+                self._news.renamed.add(source)
+                self._news.folders.add(source.rpartition("/")[0])
+        path = target or source
+        folder, _, name = path.rpartition("/")
+        if not may_be_part(name):
+            return bool(self._news.renamed)
+        note = self._notes.setdefault(path, Note(0))
+        note.at = time.monotonic()
+        if isinstance(event, events.FileDeletedEvent):
+            note.writing = False
+        elif isinstance(event, events.FileMovedEvent) or (isinstance(event, events.FileClosedEvent) and note.writing):
+            note.writing, note.saves = False, note.saves + 1
+            self._news.saved.add(path)
+        elif isinstance(event, events.FileModifiedEvent) and not isinstance(event, events.FileAttribEvent):
+            if note.writing:
+                return False  # a large save is thousands of these
+            note.writing = True
+        elif isinstance(event, events.FileCreatedEvent):
+            self._news.saved.add(path)
+        self._news.folders.add(folder)
+        return True

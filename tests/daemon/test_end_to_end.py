@@ -1,0 +1,151 @@
+"""The real process, following pretend trainers."""
+
+import os
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+
+from tests.support.commands import ckptmon_json, program
+from tests.support.daemon import save, weights
+from tests.support.postgres import PASSWORD
+
+
+def test_two_trainers_and_a_restart(any_daemon):
+    daemon = any_daemon.start()
+
+    def train(step):
+        save(daemon.root / f"rotating/checkpoint-{step}/model.safetensors", weights(step))
+        shutil.rmtree(daemon.root / f"rotating/checkpoint-{step - 5}", ignore_errors=True)
+        save(daemon.root / "single/model.safetensors", weights(step, seed=1))
+
+    for count, step in enumerate((5, 10), 1):
+        train(step)
+        daemon.wait_recorded(2 * count)
+    daemon.stop()
+    train(15)
+    daemon.start().wait_recorded(6)
+
+    assert daemon.sql("select stream, old_step, step, value_changed from diff_history order by 1, 3") == [
+        ("runs/rotating/checkpoint-N", None, 5, 0),
+        ("runs/rotating/checkpoint-N", 5, 10, 3),
+        ("runs/rotating/checkpoint-N", 10, 15, 3),
+        ("runs/single", None, 1, 0),
+        ("runs/single", 1, 2, 3),
+        ("runs/single", 2, 3, 3),
+    ]
+    (row,) = daemon.sql(
+        "select old_path, new_shape, kind, max_abs_diff from tensor_history where step = 15 and tensor = 'head.bias'"
+    )
+    largest = np.abs(weights(15)["head.bias"] - weights(10)["head.bias"]).max()
+    assert row == (str(daemon.root / "rotating/checkpoint-10"), "[64]", "value_changed", pytest.approx(largest))
+    assert daemon.findings() == []
+
+    stream = "runs/rotating/checkpoint-N"
+    assert daemon.metric("checkpoints_total", stream=stream, status="ok") == 3
+    assert daemon.metric("tensor_diffs_total", stream=stream, kind="value_changed") == 6
+    assert (daemon.metric("last_step", stream=stream), daemon.metric("database_up")) == (15, 1)
+    assert daemon.get("/healthz") == "ok\n"
+    subprocess.run([program("promtool"), "check", "metrics"], input=daemon.get(), text=True, check=True)
+    daemon.wait(lambda: len(daemon.snapshots()) == 2, "spent snapshots to go")
+    daemon.stop()
+    assert PASSWORD not in daemon.log()
+    assert "s3cret" not in daemon.log()
+
+
+@pytest.mark.parametrize(
+    ("backfill", "pairs"),
+    [
+        ("all", [(None, 5), (5, 10), (10, 15), (15, 20), (20, 25)]),
+        ("latest", [(None, 15), (15, 20), (20, 25)]),
+        ("none", [(None, 20), (20, 25)]),
+    ],
+)
+def test_backfill_applies_to_the_first_start_only(daemon, backfill, pairs):
+    daemon.flags = ["--backfill", backfill]
+    for steps in ((10, 15, 5), (20, 25)):
+        for step in steps:
+            save(daemon.root / f"step-{step}.safetensors", weights(step))
+        daemon.once()
+    assert daemon.pairs() == pairs
+    assert daemon.snapshots() == ["step-25.safetensors"]
+
+
+def test_touching_adds_nothing_and_new_content_does(daemon):
+    paths = [save(daemon.root / name, weights(1, seed=len(name))) for name in ("step-1.safetensors", "m.safetensors")]
+    daemon.once()
+    for path in paths:
+        os.utime(path, (1e9, 1e9))
+    daemon.once()
+    assert len(daemon.sql("select * from checkpoint_history")) == 2
+    for path in paths:
+        save(path, weights(2, seed=len(path.name)))
+        os.utime(path, (1e9, 1e9))
+    daemon.once()
+    assert daemon.sql("select status, count(*) from checkpoint_history group by 1") == [("ok", 4)]
+
+
+def test_a_bad_file_hurts_nothing_else(any_daemon):
+    for step in (1, 2, 3):
+        path = save(any_daemon.root / f"step-{step}.safetensors", weights(step))
+    os.truncate(path.with_name("step-2.safetensors"), 500)
+    any_daemon.once()
+    any_daemon.once()
+    assert any_daemon.pairs() == [(None, 1), (1, 3)]
+    ((status, reason),) = any_daemon.sql("select status, reason from checkpoint_history where step = 2")
+    assert (status, "cut short" in reason) == ("corrupt", True)
+    assert any_daemon.findings() == [("bad_checkpoint", 2)]
+
+
+def test_a_copy_or_a_link_is_a_duplicate_and_alerts_once(daemon):
+    daemon.start()
+    for count, step in enumerate((1, 2, 3, 4), 1):
+        tensors = weights(step) | ({"head.bias": np.full(64, np.nan, np.float32)} if step == 4 else {})
+        save(daemon.root / "last.safetensors", tensors)
+        save(daemon.root / f"step-{step}.safetensors", tensors)
+        daemon.wait_recorded(2 * count)
+    (daemon.root / "best.safetensors").symlink_to("step-2.safetensors")
+    rows = daemon.wait_recorded(9)
+    assert rows == [*((step, status) for step in (1, 2, 3, 4) for status in ("ok", "duplicate")), (2, "duplicate")]
+    assert daemon.findings() == [("non_finite", 4)]
+
+
+def test_settings_for_each_folder(daemon):
+    daemon.paths = []
+    daemon.config = """
+        snapshot = "none"
+        [[watch]]
+        path = "runs"
+        name = "mine"
+        pattern = "v{step}.safetensors"
+        threshold = 1.0
+        tensors = { exclude = "head.*", remap = [['^layers', 'blocks']] }
+    """
+    for name in ("v1", "v2", "step-3"):
+        save(daemon.root / f"{name}.safetensors", weights(int(name[-1])))
+    daemon.once()
+    assert daemon.sql("select stream, tensor, kind from tensor_history where step > 1 order by 2") == [
+        ("mine", "blocks.0.weight", "unchanged"),
+        ("mine", "blocks.1.weight", "unchanged"),
+    ]
+    assert daemon.snapshots() == []
+
+
+def test_another_folder_of_the_same_name_is_another_run(daemon):
+    for seed, parent in enumerate("ab"):
+        daemon.paths = [save(daemon.root / parent / f"ckpt/step-{seed}.safetensors", weights(1, seed=seed)).parent]
+        daemon.once()
+    assert daemon.sql("select stream, old_path from diff_history") == [("ckpt/step-N", None), ("b/ckpt/step-N", None)]
+
+
+def test_discover_changes_nothing(daemon):
+    for step in (10, 5):
+        save(daemon.root / f"checkpoint-{step}/model.safetensors", weights(step))
+    (daemon.root / "checkpoint-5/optimizer.pt").write_bytes(b"")
+    found = ckptmon_json("discover", daemon.root, env=os.environ | {"XDG_STATE_HOME": str(daemon.state)})
+    assert [[item["path"] for item in stream["checkpoints"]] for stream in found["streams"]] == [
+        ["checkpoint-5", "checkpoint-10"]
+    ]
+    assert [item["path"] for item in found["skipped"]] == ["checkpoint-5/optimizer.pt"]
+    assert not daemon.state.exists()
