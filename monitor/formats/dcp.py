@@ -4,7 +4,7 @@ A chunk is a whole `torch.save` zip. It is looked into only when its values are 
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,6 +25,7 @@ from monitor.formats.unpickle import Instance
 from monitor.formats.weights import find_weights
 
 _REMEDY = "save or copy the whole checkpoint again"
+_BYTES_PER_UNIT, _MOST_TIMES_USUAL = 1000, 10
 
 
 class Tile(NamedTuple):
@@ -89,6 +90,7 @@ def recognises(head: bytes) -> bool:
 def read(index: Region, files: Files, options: ReadOptions) -> Checkpoint:
     path = Path(index.path)
     builder = pytorch.new_builder(index.path, files)
+    builder.budget.limit = _work_allowed(path.parent)
     match fields_of(unpickle.load(index, files, builder.budget)[0]):
         case {"state_dict_metadata": dict(entries), "storage_data": dict(storage)} as content:
             blobs, parts = _blobs(path, storage, files, builder.budget, options)
@@ -111,6 +113,13 @@ def read(index: Region, files: Files, options: ReadOptions) -> Checkpoint:
     facts, step = pytorch.describe(weights, resolve)
     facts = {"version": content.get("version"), "shards": len(parts)} | facts
     return Checkpoint(path, "pytorch-dcp", weights.tensors, (path, *sorted(parts)), facts, step)
+
+
+def _work_allowed(folder: Path) -> limits.Limit:
+    """.metadata grows with tensors times ranks, so the checkpoint of a large job earns more work by its size."""
+    usual = limits.PICKLE_WORK
+    earned = sum(part.lstat().st_size for part in folder.glob("*.distcp")) // _BYTES_PER_UNIT
+    return replace(usual, most=min(max(usual.most, earned), _MOST_TIMES_USUAL * usual.most))
 
 
 def _blobs(

@@ -47,13 +47,13 @@ DEPTH = Limit("nesting depth", 200)
 PARTS = Limit("files in a checkpoint", 20_000)
 ZIP_MEMBERS = Limit("members of a zip", 300_000)
 # A unit stands for about 20 bytes of memory or 0.2 microseconds, whichever is more.
-PICKLE_WORK = Limit("pickle size and work, in units", 16_000_000)
+PICKLE_WORK = Limit("pickle size and work, in units", 14_000_000)
 DEFLATED_STRUCTURE = Limit("decompressed size of a pickle or HDF5 file, in bytes", 512 << 20)
 REORDERED_BYTES = Limit("bytes of an encoded tensor that is not in row order", 2 << 30)
 NPY_HEADER_BYTES = Limit("size of an array header in bytes", 10_000)
-NPY_WORK = Limit("work on the array headers of an npz, in units", 6_000_000)
-HEADER_FIELDS = Limit("fields in an ONNX or GGUF header", 3_000_000)
-HDF5_OBJECTS = Limit("groups and datasets in an HDF5 file", 60_000)
+NPY_WORK = Limit("work on the array headers of an npz, in units", 2_000_000)
+HEADER_FIELDS = Limit("fields in an ONNX or GGUF header", 1_500_000)
+HDF5_OBJECTS = Limit("groups and datasets in an HDF5 file", 20_000)
 HDF5_CHUNK_BYTES = Limit("bytes of an HDF5 chunk", 128 << 20)
 
 _FREE_BYTES, _RATIO = 4 << 30, 100

@@ -42,7 +42,7 @@ class _Reader:
         self._headers: dict[bytes, _Header] = {}  # NumPy parses them slowly, and layers repeat their shapes
 
     def tensor(self, name: str, region: Region) -> Tensor:
-        self._budget.spend(20 if region.within is None else 100)
+        self._budget.spend(20 if region.within is None else 38 + min(region.size >> 12, 64))
         start = region.read(self._files, 0, 12)
         if not start.startswith(MAGIC) or len(start) < 12:
             raise Corrupt(self._path, f"the header of {name} is cut short or missing", SAVE_AGAIN)

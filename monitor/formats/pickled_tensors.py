@@ -56,7 +56,7 @@ _NUMPY = {
     for call in ("multiarray._reconstruct", "multiarray.scalar", "numeric._frombuffer")
 }
 _MOST_WRAPPERS = 4
-_COST = 40
+_COST = 55
 
 
 @dataclass(slots=True, eq=False)
@@ -86,7 +86,7 @@ def sizes(value: object) -> Shape | None:
     if not isinstance(value, tuple | list) or len(value) > 2 * limits.DIMENSIONS.most:
         return None
     for size in value:
-        if not _is_size(size):
+        if type(size) is not int or not 0 <= size < 1 << 63:
             return None
     return tuple(value)
 

@@ -13,6 +13,7 @@ from monitor.formats import limits
 from monitor.formats.regions import SAVE_AGAIN, Region, RegionFile
 
 _LONGEST_VARINT = 10
+_WINDOW = 1024
 _VARINT, _COUNTED = 0, 2
 _FIXED = {1: 8, 5: 4}
 
@@ -34,23 +35,27 @@ class Wire:
 
     def fields(self, message: Field) -> Iterator[Field]:
         at, stop = message.start, message.stop
-        self.budget.spend(1)
+        spend, data, base = self.budget.spend, b"", 0
+        spend(3)
         while at < stop:
-            self.budget.spend(1)
-            self._file.seek(at)
-            data = self._file.read(2 * _LONGEST_VARINT)
-            tag, used = self._varint(data, 0)
-            kind, start, value = tag & 7, at + used, None
-            if kind == _VARINT:
-                value, used = self._varint(data, used)
-                at += used
-            elif kind == _COUNTED:
+            spend(1)
+            if at + 2 * _LONGEST_VARINT > base + len(data) < stop:
+                base = self._file.seek(at)
+                data = self._file.read(min(_WINDOW, stop - at))
+            tag, used = self._varint(data, at - base)
+            kind, start, value = tag & 7, base + used, None
+            if kind == _COUNTED:
                 size, used = self._varint(data, used)
-                start = at + used
+                start = base + used
                 at = start + size
+            elif kind == _VARINT:
+                value, used = self._varint(data, used)
+                at = base + used
             elif kind in _FIXED:
                 at = start + _FIXED[kind]
-            if at > stop or tag < 8 or kind not in (0, 1, 2, 5):
+            else:
+                raise self._damaged()
+            if at > stop or tag < 8:
                 raise self._damaged()
             yield Field(tag >> 3, start, at, value)
 

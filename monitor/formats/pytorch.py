@@ -65,19 +65,21 @@ class _Storages:
     by_key: dict[str, Storage] = field(default_factory=dict)
 
     def __call__(self, reference: Any) -> object:
-        match reference:
-            case ("storage", Global(name=kind), str(key), str(device), int(count), *view) if count >= 0:
-                dtype = STORAGE_DTYPES.get(kind.rpartition(".")[2])
-                if dtype is None or (view and view[0] is not None):
-                    cause = f"it holds a kind of storage that we do not read ({kind})"
-                    raise Unsupported(self.path, cause, "save it again with a current torch")
-                size = count * CARRIERS[dtype].itemsize
-                storage = Storage(key, dtype, size, device, self.locate, self.swapped)
-                self.by_key.setdefault(key, storage)
-                return storage
-            case ("module", Global() as kind, *_):  # the legacy format saves a module's class with its source
-                return kind
-        raise Corrupt(self.path, "its pickle has a malformed reference to a storage", SAVE_AGAIN)
+        tag, kind, *rest = reference if type(reference) is tuple and 2 <= len(reference) <= 6 else (None, None)
+        if type(kind) is Global and tag == "module":  # the legacy format saves a module's class with its source
+            return kind
+        key, device, count = rest[:3] if len(rest) >= 3 else (None, None, None)
+        if not (
+            type(kind) is Global and type(key) is str and type(device) is str and type(count) is int and count >= 0
+        ):
+            raise Corrupt(self.path, "its pickle has a malformed reference to a storage", SAVE_AGAIN)
+        dtype = STORAGE_DTYPES.get(kind.name.rpartition(".")[2])
+        if dtype is None or (len(rest) > 3 and rest[3] is not None):
+            cause = f"it holds a kind of storage that we do not read ({kind.name})"
+            raise Unsupported(self.path, cause, "save it again with a current torch")
+        storage = Storage(key, dtype, count * CARRIERS[dtype].itemsize, device, self.locate, self.swapped)
+        self.by_key.setdefault(key, storage)
+        return storage
 
 
 def load_zip(archive: Archive, budget: limits.Budget) -> object:

@@ -133,8 +133,9 @@ class _Cursor:
             self._marks.append((self._start, self._used, copy(self._decoder)))
             if len(self._marks) > _MOST_MARKS:
                 self._marks, self._spacing = self._marks[::2], 2 * self._spacing
+        wanted = min(_INPUT_BYTES, 256 + 4 * self._used)  # little at first: often only a header is wanted
         try:
-            self._block, used = self._decoder.decode(self._stored.read(files, self._used, _INPUT_BYTES))
+            self._block, used = self._decoder.decode(self._stored.read(files, self._used, wanted))
         except ValueError as error:
             raise Corrupt(self._stored.path, "its compressed or encoded values are damaged", SAVE_AGAIN) from error
         if not (self._block or used):

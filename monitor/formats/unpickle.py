@@ -126,7 +126,7 @@ def _run(region: Region, files: Files, budget: Budget, persistent: Callable[[Any
             work += 2
         elif op == 0x51:  # BINPERSID
             stack[-1] = persistent(stack[-1])
-            work += 8
+            work += 14
         elif op == 0x4A:  # BININT
             push(_I32(data, at)[0])
             at += 4
@@ -145,7 +145,7 @@ def _run(region: Region, files: Files, budget: Budget, persistent: Callable[[Any
             at += width
             if size > _LONG or is_text is False:
                 push(Blob(region.part(base + at, size), bool(is_text)))
-                work += 12 if size <= _LONG else 50
+                work += 18 if size <= _LONG else 50
             else:
                 push(data[at : at + size].decode("utf-8" if is_text else "latin-1", "surrogatepass"))
                 work += 5 + (size >> 4 if stack[-1].isascii() else size >> 2)

@@ -8,6 +8,7 @@ from typing import Any
 from monitor.diff.tensor import Tensor
 from monitor.errors import NotWeights, Unsupported
 from monitor.formats.checkpoint import ReadOptions
+from monitor.formats.metadata import STEP_TABLES
 from monitor.formats.pickled_tensors import Builder, is_parameter, sizes
 from monitor.formats.tree import Branch, fields_of, flatten, prune
 from monitor.formats.unpickle import Instance
@@ -18,11 +19,11 @@ WRAPPERS = (
     *("state_dict", "model_state_dict", "model", "module", "model_state", "model_weights", "model_dict"),
     *("net", "network", "net_state_dict", "weights", "params", "parameters", "global_model"),
 )
-_OPTIMIZER = re.compile(r"(?:^|[_.])(?:optimi[sz]er|optim|opt(?=_[a-z]$|_state|$))", re.IGNORECASE)
+_OPTIMIZER = re.compile(r"(?:^|[_.])(?:optimi[sz]er|optims?(?![a-z])|opt(?=_[a-z]$|_state|$))", re.IGNORECASE)
+_SETTINGS = {"loops", "callbacks", "hyper_parameters", "hparams", "args", "config", "cfg", "train_conf", *STEP_TABLES}
 _BOOKKEEPING = re.compile(
     r"(?:^|_)(?:rng|random_?states?|seeds?|(?:lr_?)?schedulers?|(?:grad|loss|amp)_?scaler|history|metrics?|losses|"
-    r"data_?loader)(?:_|$)|^(?:scaler|amp|loops|callbacks|hyper_parameters|hparams|args|config|cfg|meta|meta_props|"
-    r"train_conf|train_state|trainer_state)$|(?:^|_)(?:loss|acc|accuracy|score)$",
+    r"data_?loader)(?:_|$)|^(?:scaler|amp)$|(?:^|_)(?:loss|acc|accuracy|score)$",
     re.IGNORECASE,
 )
 _MOST_WRAPPERS = 8
@@ -117,7 +118,13 @@ def _wrapper(tree: object) -> str | None:
 def _is_optimizer(key: str, child: object) -> bool:
     if not isinstance(child, Branch):
         return False
-    return child.is_optimizer or bool(_OPTIMIZER.search(key)) or _wraps_optimizers(child)
+    return child.is_optimizer or _wraps_optimizers(child) or (bool(_OPTIMIZER.search(key)) and not _has_layers(child))
+
+
+def _has_layers(branch: Branch) -> bool:
+    """What a table holds outweighs its name: ArcFace's head is called metric_fc."""
+    names = (key.rpartition(".")[2] for key, child in branch.children.items() if not isinstance(child, Branch))
+    return branch.is_module or any(name in ("weight", "bias") for name in names)
 
 
 def _wraps_optimizers(branch: Branch) -> bool:
@@ -129,10 +136,10 @@ def _sifted(
 ) -> Iterator[tuple[str, Any]]:
     # A table of nothing but tensors is a state dict, whatever their names.
     plain = len(tree.children) >= len(tree.fields) and not any(type(c) is Branch for c in tree.children.values())
-    wrapped = wrapped or _has_empty_table(tree.fields)
+    wrapped = wrapped or (bool(tree.fields) and _has_empty_table(tree.fields))
     for key, child in tree.children.items():
         if type(child) is Branch:
-            builder.budget.spend(20 + len(key) + len(child.children))
+            builder.budget.spend(20 + len(key) + 4 * len(child.children))
             keep = options.optimizer if _is_optimizer(key, child) else not _is_bookkeeping(key, child)
         elif "." in key or is_parameter(child) or (plain and len(tree.children) > 1):
             keep = True
@@ -150,7 +157,9 @@ def _sifted(
 
 
 def _is_bookkeeping(key: str, branch: Branch) -> bool:
-    if branch.is_module or key.lower() in WRAPPERS:
+    if key.lower() in _SETTINGS:
+        return True
+    if key.lower() in WRAPPERS or _has_layers(branch):
         return False
     figures = all(map(_is_numpy_scalar, branch.children.values()))
     return figures or branch.is_random_state or bool(_BOOKKEEPING.search(key))

@@ -1,10 +1,12 @@
 import itertools
+import os
 import pickle
 import shutil
 
 import pytest
 
 from monitor.errors import Corrupt, NotWeights, Unsupported
+from monitor.formats import limits
 from tests.formats.helpers import assert_holds, assert_refused, read
 
 torch = pytest.importorskip("torch")
@@ -96,3 +98,11 @@ def test_metadata_that_misleads(tmp_path):
     next(iter(metadata.storage_data.values())).relative_path = "../other.distcp"
     index.write_bytes(pickle.dumps(metadata))
     assert_refused(index, Unsupported, "outside its own folder")
+
+
+def test_a_large_checkpoint_may_have_more_chunks(tmp_path, monkeypatch):
+    save_as_ranks(tmp_path, {"w": torch.ones(20)}, [range(21)])
+    monkeypatch.setattr(limits, "PICKLE_WORK", limits.Limit("pickle work", 3000))
+    assert_refused(tmp_path, Unsupported, "pickle work")
+    os.truncate(tmp_path / "__0_0.distcp", 30_000_000)
+    assert_holds(read(tmp_path), {"w": torch.ones(20)})

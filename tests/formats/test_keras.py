@@ -43,9 +43,8 @@ def test_keras_3_files(keras, tmp_path, dtype):
 def test_older_h5(keras, tmp_path):
     model = model_of(keras, "float32")
     model.save(tmp_path / "a.h5")
-    assert_holds(
-        read(tmp_path / "a.h5"), {f"model_weights/{l.name}/{w.path}": w.value for l in model.layers for w in l.weights}
-    )
+    expected = {f"model_weights/{layer.name}/{w.path}": w.value for layer in model.layers for w in layer.weights}
+    assert_holds(read(tmp_path / "a.h5"), expected)
 
 
 def test_chunked_compressed_and_big_endian(tmp_path):

@@ -170,6 +170,9 @@ def test_no_model_of_several_is_lost(save):
     assert_refused(path, Unsupported, "no tensors under emma.*model, ema", subtree="emma")
     state = adam(Net()).state_dict()
     assert_holds(read(save({"G": one, "D": two, "g": state})), under("G", one) | under("D", two))
+    head = {"weight": torch.ones(2)}
+    named = {"metric_fc": head, "optimal_policy": two}
+    assert_holds(read(save({"model": one} | named)), one | under("metric_fc", head) | under("optimal_policy", two))
     clash = {"ema.w": torch.ones(1)}
     assert_holds(read(save({"model": clash, "ema": two})), under("model", clash) | under("ema", two))
     alpha = nn.Parameter(torch.ones(1))
@@ -190,7 +193,9 @@ def test_nested_containers(save):
         "sub.k": b,
     }
     assert_holds(read(save(content)), names)
-    assert_holds(read(save(a)), {"tensor": a})
+    for lone in (a, a[:1]):
+        assert_holds(read(save(lone)), {"tensor": lone})
+        assert_holds(read(save([lone])), {"0": lone})
     assert_refused(save({"a.b": a, "a": {"b": b}}), Unsupported, "both named a.b")
 
 

@@ -1,0 +1,129 @@
+"""Hostile input: fuzz the readers, and measure the refusal of files that are past a limit.
+
+python benchmarks/fuzz.py fuzz [--seconds 120] [--out DIR] [SAMPLE ...]    (needs `pip install atheris`)
+python benchmarks/fuzz.py graft [--seconds 120] [--out DIR]
+python benchmarks/fuzz.py limits [BOMB ...]
+python benchmarks/fuzz.py replay FILE
+"""
+
+import argparse
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+sys.path.insert(0, str(ROOT))
+
+MOST_SECONDS, MOST_MIB = 5, 400
+
+
+def in_another_process(code: str, *arguments: object) -> None:
+    """Keeps torch, and the memory that writing a bomb takes, out of this process."""
+    subprocess.run([sys.executable, "-c", f"import sys, pathlib; {code}", *map(str, arguments)], cwd=ROOT, check=True)
+
+
+def write_samples(folder: Path) -> None:
+    in_another_process("from tests.formats.samples import *; write_samples(pathlib.Path(sys.argv[1]))", folder)
+
+
+def run_input(folder: Path, data: bytes) -> None:
+    """The samples stay in `folder`, so that an index or a .metadata finds its parts."""
+    from tests.formats.samples import exercise
+
+    path = folder / ("input.index.json" if data.startswith(b"{") else "input")
+    path.write_bytes(data)
+    exercise(path)
+
+
+def fuzz(names: list[str], seconds: int, out: Path) -> None:
+    import atheris
+
+    with atheris.instrument_imports(include=["monitor"], enable_loader_override=False):
+        import monitor.formats.opening  # noqa: F401
+    from tests.formats.samples import HDF5, NAMES
+
+    folder, corpus = out / "samples", out / "corpus"
+    for place in (folder, corpus):
+        place.mkdir(parents=True, exist_ok=True)
+    write_samples(folder)
+    for name in names or [name for name in NAMES if name not in HDF5]:  # libhdf5 is not a parser of ours
+        (corpus / f"seed-{name}").write_bytes((folder / name).read_bytes())
+    flags = [f"-max_total_time={seconds}", f"-timeout={MOST_SECONDS * 4}", f"-artifact_prefix={out}/", "-max_len=16384"]
+    atheris.Setup([sys.argv[0], *flags, "-print_final_stats=1", str(corpus)], lambda data: run_input(folder, data))
+    atheris.Fuzz()
+
+
+def graft(seconds: int, out: Path) -> bool:
+    """Sound pickles with values in the wrong places. Keeps one input for each line that fails."""
+    from tests.formats.samples import GRAFTS, PICKLES, grafted
+
+    (folder := out / "samples").mkdir(parents=True, exist_ok=True)
+    write_samples(folder)
+    seeds, choices = [(folder / name).read_bytes() for name in PICKLES], random.Random(0)
+    runs, failures, end = 0, set(), time.monotonic() + seconds
+    while time.monotonic() < end:
+        edits = [(choices.randrange(999), choices.randrange(GRAFTS)) for _ in range(choices.randint(1, 2))]
+        data, runs = grafted(choices.choice(seeds), edits), runs + 1
+        try:
+            run_input(folder, data)
+        except Exception as error:
+            frame = traceback.extract_tb(error.__traceback__)[-1]
+            if (place := f"{Path(frame.filename).name}-{frame.lineno}") not in failures:
+                failures.add(place)
+                (out / f"crash-{place}").write_bytes(data)
+                print(f"crash-{place}: {error!r}")
+    print(f"{runs:,} inputs, {len(failures)} places that fail")
+    return not failures
+
+
+def replay(file: Path) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        write_samples(Path(folder))
+        run_input(Path(folder), file.read_bytes())
+
+
+def measure_limits(names: list[str]) -> bool:
+    """The whole of `ckptmon diff`, start-up included."""
+    from tests.formats.bombs import BOMBS
+
+    passed = True
+    for name in names or BOMBS:
+        with tempfile.TemporaryDirectory() as folder:
+            code = "from tests.formats.bombs import BOMBS; BOMBS[sys.argv[1]][1](pathlib.Path(sys.argv[2]))"
+            in_another_process(code, name, Path(folder, "bomb"))
+            command = [sys.executable, "-m", "monitor", "diff", *[str(next(Path(folder).iterdir()))] * 2]
+            started = time.perf_counter()
+            with subprocess.Popen(command, stderr=subprocess.PIPE, stdout=subprocess.DEVNULL, text=True) as process:
+                message = process.stderr.read()
+                _, _, usage = os.wait4(process.pid, 0)
+            seconds, mib = time.perf_counter() - started, usage.ru_maxrss / 1024
+        fine = BOMBS[name][0] in message and seconds < MOST_SECONDS and mib < MOST_MIB
+        passed &= fine
+        processor = usage.ru_utime + usage.ru_stime
+        print(
+            f"{name:40} {seconds:5.2f} s ({processor:.2f} s of processor) {mib:4.0f} MiB",
+            "" if fine else f"FAIL {message}",
+        )
+    return passed
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("job", choices=["fuzz", "graft", "limits", "replay"])
+    parser.add_argument("names", nargs="*")
+    parser.add_argument("--seconds", type=int, default=120)
+    parser.add_argument("--out", type=Path, default=Path(tempfile.gettempdir(), "ckptmon-fuzz"))
+    options = parser.parse_intermixed_args()
+    if options.job == "fuzz":
+        fuzz(options.names, options.seconds, options.out.resolve())
+    elif options.job == "graft":
+        sys.exit(not graft(options.seconds, options.out))
+    elif options.job == "replay":
+        replay(Path(options.names[0]))
+    else:
+        sys.exit(not measure_limits(options.names))
