@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from monitor.cli import check, diff, discover, inspect, probe, run, verify
+from monitor.cli import ack, check, demo, diff, discover, findings, history, inspect, probe, run, status, verify
 from monitor.errors import UserError
 from monitor.text import printable
 
@@ -18,11 +18,16 @@ app = typer.Typer(
 for command in (
     run.run,
     discover.discover,
+    status.status,
+    history.history,
+    findings.findings,
+    ack.ack,
     diff.diff,
     inspect.inspect,
     verify.verify,
     check.check,
     probe.probe,
+    demo.demo,
 ):
     app.command()(command)
 

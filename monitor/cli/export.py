@@ -1,0 +1,35 @@
+"""Rows as JSON or CSV, written as they come, since a history can be larger than memory."""
+
+import csv
+import json
+import re
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from monitor.text import printable
+
+# Where a cell can start. With a semicolon as its locale's divider, a spreadsheet starts one there too.
+_FORMULA = re.compile(r"""(^|;)(?=[\s"]*[=+\-@])""")
+
+
+def print_json_lists(lists: Mapping[str, Iterable[Mapping[str, Any]]]) -> None:
+    """One object, with a row on each line."""
+    write = sys.stdout.write
+    for place, (key, rows) in enumerate(lists.items()):
+        write(f"{',' if place else '{'}\n  {json.dumps(key)}: [")
+        for index, row in enumerate(rows):
+            write(f"{',' if index else ''}\n    {json.dumps(row, allow_nan=False)}")
+        write("\n  ]")
+    write("\n}\n")
+
+
+def as_text(value: Any) -> Any:
+    """An apostrophe keeps a spreadsheet from running a name as a formula. Numbers stay numbers."""
+    return _FORMULA.sub(r"\1'", printable(value)) if isinstance(value, str) else value
+
+
+def print_csv(columns: Sequence[str], rows: Iterable[Mapping[str, Any]]) -> None:
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow(columns)
+    writer.writerows(map(as_text, row.values()) for row in rows)
