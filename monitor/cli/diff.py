@@ -28,15 +28,18 @@ def diff(
     include: options.Include = None,
     exclude: options.Exclude = None,
     threads: options.Threads = None,
+    scheduler: options.Scheduler = None,
 ) -> None:
     """Compare two checkpoints. Exits with 0 if same, 1 if different, 2 on trouble."""
     from monitor.api import open_location
+    from monitor.cluster import on_cluster
     from monitor.diff.compare import Effort, compare
 
+    effort = Effort(threads, executor=on_cluster(scheduler))
     reading = options.read_options(subtree, optimizer, array_names, remap, include, exclude)
     before, after = open_location(old, reading), open_location(new, reading)
     with progress_bar("Comparing") as progress:
-        diffs = compare(before.tensors, after.tensors, threshold, Effort(threads), progress=progress).diffs
+        diffs = compare(before.tensors, after.tensors, threshold, effort, progress=progress).diffs
     summary = summarize(diffs)
     if as_json:
         print_json({"summary": as_dict(summary), "tensors": [as_dict(diff) for diff in diffs]})
