@@ -38,7 +38,7 @@ class Budget:
 
 
 HEADER_BYTES = Limit("header size in bytes", 100_000_000)
-JSON_MEMORY = Limit("estimated bytes of memory to parse a JSON header", 300_000_000)
+JSON_MEMORY = Limit("estimated bytes of memory to parse a JSON header", 240_000_000)
 TENSORS = Limit("tensor count", 500_000)
 NAME_BYTES = Limit("total length of names in a file", 30_000_000)
 DIMENSIONS = Limit("dimensions of a tensor", 32)
@@ -47,12 +47,12 @@ DEPTH = Limit("nesting depth", 200)
 PARTS = Limit("files in a checkpoint", 20_000)
 ZIP_MEMBERS = Limit("members of a zip", 300_000)
 # A unit stands for about 20 bytes of memory or 0.2 microseconds, whichever is more.
-PICKLE_WORK = Limit("pickle size and work, in units", 14_000_000)
+PICKLE_WORK = Limit("pickle size and work, in units", 11_600_000)
 DEFLATED_STRUCTURE = Limit("decompressed size of a pickle or HDF5 file, in bytes", 512 << 20)
 REORDERED_BYTES = Limit("bytes of an encoded tensor that is not in row order", 2 << 30)
 NPY_HEADER_BYTES = Limit("size of an array header in bytes", 10_000)
-NPY_WORK = Limit("work on the array headers of an npz, in units", 2_000_000)
-HEADER_FIELDS = Limit("fields in an ONNX or GGUF header", 1_500_000)
+NPY_WORK = Limit("work on the array headers of an npz, in units", 1_600_000)
+HEADER_FIELDS = Limit("fields in an ONNX or GGUF header", 1_200_000)
 HDF5_OBJECTS = Limit("groups and datasets in an HDF5 file", 20_000)
 HDF5_CHUNK_BYTES = Limit("bytes of an HDF5 chunk", 128 << 20)
 

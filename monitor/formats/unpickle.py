@@ -94,6 +94,7 @@ def _run(region: Region, files: Files, budget: Budget, persistent: Callable[[Any
                 memo += None, stack[-1]
             else:
                 memo[index] = stack[-1]
+                work += 1
         elif op == 0x68:  # BINGET
             push(memo[data[at]])
             at += 1
