@@ -29,7 +29,7 @@ from monitor.settings import Settings, host_and_port
 from monitor.snapshots import Snapshots
 from monitor.state import StateFolder
 from monitor.store import address, checkpoints, federations
-from monitor.store.database import Database, DatabaseAway
+from monitor.store.database import Database, DatabaseAway, DatabaseBusy
 from monitor.store.diffs import TensorIds
 from monitor.store.overview import Overview, overview
 from monitor.text import printable
@@ -147,7 +147,7 @@ class _Daemon:
                 if row.folder in self._intakes:
                     self._worker.wake_awaiting(row.folder, row.home)
         except Away as error:
-            if self._once and "locked" not in str(error):
+            if self._once and not isinstance(error, DatabaseBusy):
                 raise
             if first:
                 logs.event("waiting", logging.WARNING, reason=error)
@@ -210,8 +210,8 @@ class _Daemon:
                 settled = all(intake.settled.is_set() for intake in self._intakes.values())
                 backfilled = settled and not self._backlog
                 progress(self._backlog.done, self._backlog.added + (not settled))
-            if self._once and self._lanes.waiting_for and "locked" not in str(self._lanes.waiting_for):
-                raise self._lanes.waiting_for
+            if self._once and (away := self._lanes.waiting_for) and not isinstance(away, DatabaseBusy):
+                raise away
             if self._once and backfilled and self._ready:
                 self._upkeep.judge_rounds(now_or_never=True)
                 for chore in (self._upkeep.sweep, self._upkeep.retain, self._deliver):

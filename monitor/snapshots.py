@@ -48,7 +48,7 @@ def _boot() -> str:
 
 class Snapshots:
     def __init__(self, folder: Path, settings: SnapshotSettings, bytes_per_second: float | None = None) -> None:
-        self._folder, self._settings, self._rate = folder, settings, bytes_per_second
+        self._folder, self._settings, self.bytes_per_second = folder, settings, bytes_per_second
         self._lock = threading.Lock()
         self._held: dict[str, _Held] = {}
         self._unwritten = 0
@@ -81,7 +81,7 @@ class Snapshots:
             self._held[token] = held
             self._unwritten += held.size
         try:
-            pace = Pace(self._rate)
+            pace = Pace(self.bytes_per_second)
             for part in parts:
                 _copy(Path(folder, part.name), self.files(token) / part.name, part, pace)
             manifest = {"boot": self._boot, "stream": stream, "size": held.size, "taken_at": held.taken_at, "job": job}

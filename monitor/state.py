@@ -5,6 +5,7 @@ import json
 import os
 import socket
 import threading
+import time
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
@@ -59,6 +60,12 @@ class StateFolder:
                 names[str(folder.path)] = default_name(folder.path, taken)
         self._remember("names", names)
         return [folder.name or names[str(folder.path)] for folder in folders]
+
+    def watched_since(self, name: str) -> float:
+        """What is older than this was backfill, however many restarts it takes to get through it."""
+        since: float = self._content.get(f"watched since {name}", time.time())
+        self._remember(f"watched since {name}", since)
+        return since
 
     def passed_over(self, name: str) -> dict[str, str] | None:
         """The signatures, by path, of what `backfill` left out. None before a folder's first scan."""

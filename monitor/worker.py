@@ -116,8 +116,9 @@ class Worker:
             if earlier and earlier.status in SOUND and earlier.content == reading.content:
                 return self._touch(job, earlier)
             completes = earlier is not None and _completes(job, earlier, reading, lineage)
-            if completes and earlier in lineage.bases:
-                lineage = replace(lineage, bases=[base for base in lineage.bases if base != earlier])
+            others = [base for base in lineage.bases if earlier is None or base.id != earlier.id]
+            if completes and others != lineage.bases:
+                lineage = replace(lineage, bases=others)
                 reading = self._examine(job, job.snapshot, lineage)
         except (Changed, Missing) as error:
             self.intakes[job.folder].give_back(job)
@@ -200,7 +201,7 @@ def _completes(job: Job, earlier: Record, reading: Reading, lineage: Lineage) ->
         return True
     if reading.step not in (None, earlier.step):
         return False
-    if reading.base is None or lineage.bases[reading.base] != earlier:
+    if reading.base is None or lineage.bases[reading.base].id != earlier.id:
         return True
     # The next version of an overwritten file changes everything; a completion leaves what was written alone.
     return sum(bool(diff.max_abs_diff and diff.old_norm) for diff in reading.comparison.diffs) <= 1

@@ -10,7 +10,8 @@ from monitor.cli.output import progress_bar
 
 
 def run(
-    paths: Annotated[list[Path] | None, typer.Argument(help="Folders to watch.", show_default=False)] = None,
+    # Not Path: the parser would stat each, and a mount that hangs would stop the start.
+    paths: Annotated[list[str] | None, typer.Argument(help="Folders to watch.", show_default=False)] = None,
     config: options.Config = None,
     db: options.Db = None,
     state_dir: options.StateDir = None,
@@ -44,6 +45,6 @@ def run(
         "scheduler": scheduler,
         "log_format": log_format,
     }
-    settings = load(config, flags, paths or ())
+    settings = load(config, flags, [Path(path) for path in paths or ()])
     with progress_bar("Taking in checkpoints") as progress:
         daemon.run(settings, once, progress)

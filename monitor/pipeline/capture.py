@@ -8,7 +8,7 @@ from pathlib import Path
 from monitor import logs
 from monitor.errors import Changed, CheckpointError, NotWeights
 from monitor.gates.settings import is_probe_file
-from monitor.pipeline.jobs import Job
+from monitor.pipeline.jobs import LARGE, Job
 from monitor.pipeline.readers import ReaderFailed, Readers
 from monitor.pipeline.reading import Target, survey
 from monitor.settings import Folder
@@ -24,6 +24,11 @@ class Camera:
     readers: Readers
     snapshots: Snapshots
     timeout: float
+
+    @property
+    def large(self) -> float:
+        """From this size on, a copy would keep the scans waiting."""
+        return min(LARGE, self.snapshots.bytes_per_second or LARGE)
 
     def survey(self, job: Job) -> tuple[Stamp, ...]:
         """The files to copy; none where it is for the worker to say what is wrong. Raises CheckpointError."""

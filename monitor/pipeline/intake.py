@@ -15,7 +15,7 @@ from monitor.errors import Changed, CheckpointError, Missing, Unsupported
 from monitor.formats.layout import may_be_part
 from monitor.pipeline.backlog import Backlog
 from monitor.pipeline.capture import Camera
-from monitor.pipeline.jobs import GONE, LARGE, Failure, Job
+from monitor.pipeline.jobs import GONE, Failure, Job
 from monitor.pipeline.ledger import Ledger, newest_of_each_stream
 from monitor.pipeline.lookout import Lookout
 from monitor.state import StateFolder
@@ -30,6 +30,7 @@ _HOLD_SUCCESSORS = 5.0
 _WRITER_POLL = 0.5
 _AFTER_CHANGE = 0.05
 _STALLED = 30.0
+_RECENT = 600.0
 
 
 class Intake:
@@ -43,7 +44,8 @@ class Intake:
         self._patience = Patience(
             quiet, quiet if once else self.folder.corrupt_after_seconds, self.folder.open_write_seconds
         )
-        self._first_start = state.passed_over(name) is None
+        self._watched_since = state.watched_since(name)
+        self._at_start = True
         self._rescan_due = False
         self._requests: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._large: queue.SimpleQueue[tuple[Job, tuple[Stamp, ...]]] = queue.SimpleQueue()
@@ -105,7 +107,7 @@ class Intake:
         is_new = self.lookout.check_root()
         everything |= is_new
         news = self.lookout.listener.take_news()
-        at_start = not self.scanned.is_set()
+        started = time.monotonic()
         if self.lookout.mode == "absent":
             self.ledger.waiting.clear()
             self._begin([])
@@ -116,9 +118,13 @@ class Intake:
             candidates += listing.candidates
             listed.add(self._scanner.path_of(listing.folder))
         present = {candidate.version.path for candidate in candidates}
-        if at_start and self._first_start:
+        if self._state.passed_over(self.name) is None:
             self._pass_over(candidates)
-        found = self.ledger.absorb(self._not_passed_over(candidates), at_start)
+        found = self.ledger.absorb(self._not_passed_over(candidates), self._at_start)
+        self._at_start = False
+        # News of a version that has been taken must not count toward the next one.
+        stale = [path for path in news.saved if path in present and path not in self.ledger.waiting]
+        self.lookout.listener.forget(stale, started)
         trees = tuple(f"{tree}/" for tree in news.trees)
         gone = self.ledger.drop_vanished(present, lambda at: everything or at in listed or f"{at}/".startswith(trees))
         self._report_missed(gone, news, present)
@@ -128,18 +134,15 @@ class Intake:
 
     def _begin(self, found: list[Waiting]) -> None:
         if not self.scanned.is_set():
-            if self._state.passed_over(self.name) is None:
-                self._state.pass_over(self.name, {})
             self._backlog.expect(self.name, (waiting.candidate.place for waiting in found))
             self.scanned.set()
 
     def _pass_over(self, candidates: list[Candidate]) -> None:
-        if self.folder.backfill != "all":
-            wanted = newest_of_each_stream(candidates, 1) if self.folder.backfill == "latest" else []
-            signatures = {c.version.path: c.version.signature for c in candidates}
-            for candidate in wanted:
-                del signatures[candidate.version.path]
-            self._state.pass_over(self.name, signatures)
+        old = [c for c in candidates if self.folder.backfill != "all" and c.version.modified_at < self._watched_since]
+        signatures = {c.version.path: c.version.signature for c in old}
+        for newest in newest_of_each_stream(old, 1) if self.folder.backfill == "latest" else ():
+            del signatures[newest.version.path]
+        self._state.pass_over(self.name, signatures)
 
     def _not_passed_over(self, candidates: list[Candidate]) -> list[Candidate]:
         passed = self._state.passed_over(self.name)
@@ -154,8 +157,8 @@ class Intake:
             self.ledger.keep_only(present)
         listener.forget_older(time.monotonic() - 2 * self._patience.open_write - 60)
         unheard = [w.candidate.version for w in found if not any(self._notes(w))]
-        if any(time.time() - v.changed_at > 1 and not listener.has_news_of(v.folder) for v in unheard):
-            self.lookout.missed_events()
+        overdue = (v for v in unheard if 1 < time.time() - v.changed_at < _RECENT)
+        self.lookout.check_hearing(any(not listener.has_news_of(version.folder) for version in overdue))
         for stream, job in list(self._uncopied.items()):
             if job.version.size < self._camera.snapshots.room:
                 del self._uncopied[stream]
@@ -239,15 +242,15 @@ class Intake:
             version,
             place,
             time.time(),
-            backfill=waiting.at_start and self._first_start,
-            after_downtime=waiting.at_start and not self._first_start,
+            backfill=(version.modified_at if waiting.at_start else version.changed_at) < self._watched_since,
+            after_downtime=waiting.at_start,
             overwritten=self._overwritten(waiting),
         )
         try:
             if young and any(map(has_holes, files)):
                 return self._doubt(waiting, started)
             parts = self._camera.survey(job) if young or self._needs_copy(waiting) else ()
-            if parts and self._needs_copy(waiting) and version.size < LARGE:
+            if parts and self._needs_copy(waiting) and version.size < self._camera.large:
                 job = self._captured(job, parts)
         except (Changed, Missing):
             waiting.look_again, self._rescan_due = started + _AFTER_CHANGE, True
@@ -259,7 +262,7 @@ class Intake:
             job, parts = replace(job, failure=Failure.of(error)), ()
         self.ledger.mark_taken(waiting.candidate)
         self.lookout.listener.forget(files, started)
-        if parts and self._needs_copy(waiting) and version.size >= LARGE:
+        if parts and self._needs_copy(waiting) and version.size >= self._camera.large:
             self._copying[job] = place
             self._large.put((job, parts))
             return None

@@ -23,6 +23,7 @@ class Lookout:
         self.same_clock = True
         self._identity: tuple[int, int] | None = None
         self._tried_events = 0.0
+        self._grew = False
         self._unreadable: set[Parts] = set()
 
     @property
@@ -49,9 +50,10 @@ class Lookout:
         self._listen()
         return True
 
-    def missed_events(self) -> None:
-        """A rescan found what no event had told of: the system may have run out of watches for new folders."""
-        if self.mode == "events" and time.monotonic() - self._tried_events > 1:
+    def check_hearing(self, found_unheard: bool) -> None:
+        """After a rescan: listen anew if it found what no event had told of, or new folders may lack a watch."""
+        grew, self._grew = self._grew, False
+        if self.mode == "events" and (found_unheard or (grew and not self.listener.has_watches_left())):
             self._listen()
 
     def _listen(self) -> None:
@@ -82,6 +84,9 @@ class Lookout:
 
     def listings(self, news: News, everything: bool) -> Iterator[Listing]:
         scanner = self._scanner
+        self._grew |= bool(news.trees)
+        if everything:
+            scanner.age_memory()
         trees = {()} if everything else {parts for parts in map(self.parts_of, news.trees) if parts is not None}
         if everything:
             known, self._unreadable = self._unreadable, set()

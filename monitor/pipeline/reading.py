@@ -76,6 +76,8 @@ class Reading:
     fully_read: bool
     has_holes: bool
     delta_vote: int
+    base_gone: bool = False
+    """Only its snapshot is left."""
 
 
 def survey(target: Target, progress: Progress) -> tuple[Stamp, ...]:
@@ -95,7 +97,7 @@ def examine(request: Request, progress: Progress) -> Reading:
         try:
             reading = _compared(request, new, base.open(), index, progress)
             base.check()
-            return reading
+            return replace(reading, base_gone=not base.version.is_intact(strictly=False))
         except CheckpointError:
             # Whose fault it was shows below, if no other base will do either.
             request.new.check()

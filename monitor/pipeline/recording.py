@@ -22,6 +22,7 @@ from monitor.store.database import Record
 from monitor.store.findings import Occasion
 from monitor.text import printable
 from monitor.watch.naming import Standing
+from monitor.watch.version import same_but_for_mode
 
 _OVERWRITTEN = "overwritten before we could take it; give each save its own name, or save less often"
 _ROTATED = "gone while the daemon was down, judging by the regular steps before; keep more checkpoints"
@@ -42,7 +43,7 @@ class Outcome:
 def record(entry: Entry, outcome: Outcome, earlier: Record | None) -> tuple[str, int | None]:
     """Returns the status, and the new row's id where there is a diff."""
     reading, place, connection = outcome.reading, entry.job.place, entry.connection
-    replaces = earlier is not None and (outcome.completes or earlier.status not in (*SOUND, SUPERSEDED))
+    replaces = earlier is not None and (outcome.completes or _mends(entry, earlier))
     if earlier and replaces:
         entries.supersede(entry, earlier)
     identity = {"format": reading.format, "fingerprint": reading.comparison.fingerprint, "content": reading.content}
@@ -61,6 +62,12 @@ def record(entry: Entry, outcome: Outcome, earlier: Record | None) -> tuple[str,
         return checkpoints.DUPLICATE, None
     leads = _leads(entry, stream, at, rewritten=bool(saved_before))
     return OK, _compared(entry, outcome, stream, at, leads, alike, identity)
+
+
+def _mends(entry: Entry, earlier: Record) -> bool:
+    if earlier.status == MISSED and entry.job.place.step is None:
+        return same_but_for_mode(earlier.signature, entry.job.version.signature)  # else a version really was lost
+    return earlier.status not in (*SOUND, SUPERSEDED)
 
 
 def _position(entry: Entry, stream: Record, reading: Reading, replaced: Record | None) -> Position:
@@ -106,7 +113,7 @@ def _compared(
     problems, remembered = judge(evidence, memory, entry.folder.rules)
     problems = [problem for problem in problems if entry.folder.rules.named(problem.rule).enabled]
 
-    missed = _count_losses(entry, stream, at, memory) if leads else 0
+    missed = _count_losses(entry, reading, stream, at, memory) if leads else 0
     row_id = checkpoints.insert(
         connection,
         stream_id=stream.id,
@@ -201,10 +208,11 @@ def _caveat(entry: Entry, outcome: Outcome) -> str | None:
     return None
 
 
-def _count_losses(entry: Entry, stream: Record, at: Position, memory: Memory) -> int:
+def _count_losses(entry: Entry, reading: Reading, stream: Record, at: Position, memory: Memory) -> int:
     job, (epoch, step) = entry.job, at
     lost: list[tuple[int, int | None]] = [(epoch - back, None) for back in range(job.overwritten, 0, -1)]
-    if job.after_downtime and job.place.standing < Standing.LAST and stream.client is None:
+    # Trainers delete the oldest first: while the last one that we saw is there, no later one has rotated away.
+    if job.after_downtime and reading.base_gone and job.place.standing < Standing.LAST and stream.client is None:
         skipped = timing.skipped_steps(memory.steps, step)
         taken = checkpoints.steps_taken(entry.connection, stream.id, skipped[0], step) if skipped else ()
         lost += [(epoch, number) for number in skipped if number not in taken]

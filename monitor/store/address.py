@@ -12,7 +12,7 @@ _EXAMPLE = (
 
 def parse(text: str) -> URL:
     """Raises ValueError, which never repeats the text: it may hold a password."""
-    if "://" not in text and "password=" not in text:
+    if "://" not in text and "password=" not in text and not text.startswith(("postgres:", "postgresql:", "sqlite:")):
         return URL.create("sqlite", database=text)
     try:
         url = make_url(text)

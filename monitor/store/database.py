@@ -30,6 +30,10 @@ class DatabaseAway(Away):
     pass
 
 
+class DatabaseBusy(DatabaseAway):
+    """Another writer holds SQLite. Even a single run waits for that."""
+
+
 class Database:
     def __init__(self, url: URL) -> None:
         self.url = url
@@ -59,7 +63,10 @@ class Database:
                 isinstance(error, OperationalError | InterfaceError)
                 or getattr(error.orig, "sqlstate", "") == _READ_ONLY
             ):
-                raise DatabaseAway(f"{shown(self.url)}: the database is away ({cause})") from None
+                is_busy = getattr(error.orig, "sqlite_errorname", "").startswith("SQLITE_BUSY")
+                raise (DatabaseBusy if is_busy else DatabaseAway)(
+                    f"{shown(self.url)}: the database is away ({cause})"
+                ) from None
             raise
 
     @contextmanager

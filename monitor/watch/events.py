@@ -73,6 +73,18 @@ class Listener(events.FileSystemEventHandler):
             self.stop()
             raise
 
+    def has_watches_left(self) -> bool:
+        """watchdog goes on in silence when a new folder gets no watch, so this asks for one more."""
+        probe = Observer()
+        try:
+            probe.start()
+            probe.schedule(events.FileSystemEventHandler(), self._root, event_filter=[events.DirDeletedEvent])
+        except OSError:
+            return False
+        finally:
+            probe.stop()
+        return True
+
     def stop(self) -> None:
         if self._observer:
             self._observer.stop()
@@ -131,10 +143,13 @@ class Listener(events.FileSystemEventHandler):
         folder, _, name = path.rpartition("/")
         if not may_be_part(name):
             return bool(self._news.renamed)
-        note = self._notes.setdefault(path, Note(0))
-        note.at = time.monotonic()
+        note = self._notes.setdefault(path, Note(time.monotonic()))
+        if not isinstance(event, events.FileAttribEvent) and (note.writing or event.event_type != "closed"):
+            note.at = time.monotonic()
         if isinstance(event, events.FileDeletedEvent):
             note.writing = False
+            if not note.saves:
+                del self._notes[path]
         elif isinstance(event, events.FileMovedEvent) or (isinstance(event, events.FileClosedEvent) and note.writing):
             note.writing, note.saves = False, note.saves + 1
             self._news.saved.add(path)

@@ -5,7 +5,6 @@ import stat
 import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
 from pathlib import Path
 
 from monitor.diff.names import matches
@@ -51,7 +50,12 @@ class Scanner:
         self.root, self._name, self._grouping = root, name, grouping
         self._state_folder = state_folder and os.path.realpath(state_folder)
         # Rescans meet the same names again and again.
-        self._place = lru_cache(maxsize=1 << 17)(self._place_anew)
+        self._places: dict[tuple[Parts, str], Place | str] = {}
+        self._older_places: dict[tuple[Parts, str], Place | str] = {}
+
+    def age_memory(self) -> None:
+        """Call before a full walk: names that it does not meet are forgotten at the next."""
+        self._places, self._older_places = {}, self._places
 
     def walk(self, start: Parts = ()) -> Iterator[Listing]:
         pending, visited = [start], set()
@@ -137,14 +141,16 @@ class Scanner:
         return "excluded" if _any_matches(folder, self._grouping.exclude) else None
 
     def _candidate(self, folder: Parts, entry: Entry, stamps: tuple[Stamp, ...]) -> Candidate | str:
-        placed = self._place(folder, entry.name, entry.stem, entry.owns_folder)
+        key = folder, entry.name
+        placed = self._places[key] = self._places.get(key) or self._older_places.get(key) or self._place(folder, entry)
         if isinstance(placed, str):
             return placed
         where = self.path_of(folder)
         is_folder = entry.owns_folder and bool(folder) and (entry.multipart or placed.step is not None)
         return Candidate(Version(where if is_folder else f"{where}/{entry.name}", where, entry.name, stamps), placed)
 
-    def _place_anew(self, folder: Parts, name: str, stem: str, owns_folder: bool) -> Place | str:
+    def _place(self, folder: Parts, entry: Entry) -> Place | str:
+        name, stem, owns_folder = entry.name, entry.stem, entry.owns_folder
         grouping, parts = self._grouping, (*folder, name)
         if is_temporary(stem):
             return "a hidden or temporary file"

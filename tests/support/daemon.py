@@ -48,6 +48,7 @@ class Daemon:
         self.db = db or f"sqlite:///{self.state}/history.db"
         self.config, self.flags, self.paths = config, list(flags), [self.root]
         self.process = self.address = None
+        self.prefix = []
 
     def options(self):
         """What any command needs to find this daemon's history."""
@@ -70,7 +71,7 @@ class Daemon:
         command = [*CKPTMON, "run", *self.paths, *self.options(), "--listen", "127.0.0.1:0", "--log-format", "json"]
         with self.log_file.open("a") as log:
             environment = self._environment() | dict(environment)
-            self.process = subprocess.Popen([*command, *self.flags], stderr=log, env=environment, **popen)
+            self.process = subprocess.Popen([*self.prefix, *command, *self.flags], stderr=log, env=environment, **popen)
         if wait:
             self.address = self.wait(lambda: self.events("started")[starts:], "the start")[0]["listen"]
             self.wait(self._has_scanned, "the first scan")

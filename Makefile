@@ -1,0 +1,42 @@
+# Needs only Python 3.11 or newer and make. The environment is made in .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+# DIR reaches the command as an environment variable, so that no character in it means anything to the shell.
+export WATCHED := $(value DIR)
+unexport DIR
+
+.PHONY: run test demo lint bench
+
+run: .venv/.run
+	@test -n "$$WATCHED" || { echo "Say which folder to watch: make run DIR=path" >&2; exit 2; }
+	exec $(BIN)/ckptmon run $(ARGS) -- "$$WATCHED"
+
+test: .venv/.test
+	$(BIN)/pytest -n 3 $(ARGS)
+
+demo: .venv/.run
+	$(BIN)/ckptmon demo $(ARGS)
+
+lint: .venv/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/.bench
+	$(BIN)/python -m benchmarks $(ARGS)
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/.run: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable ".[all]"
+	@touch $@
+
+.venv/.test: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable ".[test,lint]"
+	@touch $@
+
+.venv/.bench: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable ".[test,bench]"
+	@touch $@

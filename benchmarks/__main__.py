@@ -1,0 +1,10 @@
+"""`make bench`: every figure in docs/performance.md. Name modules to run only those. Run it on a quiet machine."""
+
+import compileall
+import subprocess
+import sys
+
+compileall.compile_dir("monitor", quiet=1)  # as an installed package is
+for name in sys.argv[1:] or ["engine", "commands", "daemon", "scale", "sql", "cluster"]:
+    print(f"\n## {name}", flush=True)
+    subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], check=True)

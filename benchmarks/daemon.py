@@ -1,0 +1,74 @@
+"""From a save to its row in SQL."""
+
+import os
+import sqlite3
+import time
+from contextlib import closing, contextmanager
+from statistics import median
+
+import psutil
+
+from benchmarks.common import GIB, MIB, command, medians, report, scratch, seconds, write_model
+from monitor import diff_checkpoints
+from tests.support.daemon import Daemon, save, weights
+
+
+@contextmanager
+def fresh(config="quiet_seconds = 2"):
+    """A daemon with default settings, not yet started."""
+    with scratch() as folder:
+        daemon = Daemon(folder, config=config)
+        try:
+            yield daemon
+        finally:
+            daemon.kill()
+
+
+def wait_rows(daemon, count, every=0.005):
+    with closing(sqlite3.connect(daemon.state / "history.db")) as database:
+        while (database.execute("select max(id) from ckptmon_checkpoint").fetchone()[0] or 0) < count:
+            assert daemon.process.poll() is None, daemon.log()
+            time.sleep(every)
+
+
+def family(daemon):
+    process = psutil.Process(daemon.process.pid)
+    return [process, *process.children()]
+
+
+def small():
+    with fresh() as daemon:
+        daemon.start()
+        times = []
+        for step in range(1, 22):
+            save(daemon.root / f"checkpoint-{step}/model.safetensors", weights(step, 10_000))
+            times.append(seconds(lambda step=step: wait_rows(daemon, step)))
+        report("a small save to its row", f"median {median(times):.2f} s, longest {max(times):.2f} s")
+
+
+def large():
+    with fresh() as daemon:
+        daemon.start()
+        staged, times = daemon.root.parent / "staged", []
+        for step in range(1, 9):
+            path = write_model(staged, ["bfloat16"], GIB, step).rename(daemon.root / f"step-{step}.safetensors")
+            ours = seconds(lambda step=step: wait_rows(daemon, step))
+            if step > 1:
+                time.sleep(1)  # the spent snapshot is being deleted
+                before = path.with_name(f"step-{step - 1}.safetensors")
+                copy = seconds(lambda path=path: command("cp", path, staged))
+                staged.unlink()
+                (diff,) = medians(lambda before=before, path=path: diff_checkpoints(before, path), repeats=1)
+                times.append((ours, copy, diff))
+                before.unlink()
+            os.sync()
+        ours, copy, diff = map(median, zip(*times, strict=True))
+        parts = f"{ours:.2f} s against {copy:.2f} s and {diff:.2f} s"
+        report("a 1 GiB save to its row", f"{ours / (copy + diff):.2f} times `cp` plus the warm diff ({parts})")
+        sizes = sum(process.memory_info().rss for process in family(daemon)) / MIB
+        report("memory of the daemon and its readers then", f"{sizes:.0f} MiB")
+
+
+if __name__ == "__main__":
+    small()
+    large()

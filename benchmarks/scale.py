@@ -1,0 +1,70 @@
+"""Many checkpoints, many tensors, many clients."""
+
+import time
+from statistics import median
+
+import numpy as np
+
+from benchmarks.common import report, seconds
+from benchmarks.daemon import family, fresh
+from tests.support.daemon import save, weights
+
+_IDLE_SECONDS = 30
+_AT_REST = 2.5  # files this old are taken without waiting
+
+
+def backfill_and_idle(count):
+    with fresh() as daemon:
+        for index in range(count):
+            stream, step = divmod(index, count // 40)
+            save(daemon.root / f"run{stream}/step-{step}.safetensors", weights(step, 1000, seed=stream))
+        time.sleep(_AT_REST)
+        took = seconds(daemon.once)
+        assert daemon.sql("select count(*) from diff_history") == [(count,)]
+        report(f"backfill of {count:,} in 40 streams", f"{count / took:.0f} a second, start-up included")
+
+        def spent():
+            return sum(sum(process.cpu_times()[:2]) for process in family(daemon))
+
+        daemon.start()
+        time.sleep(3)
+        before = spent()
+        time.sleep(_IDLE_SECONDS)
+        share = (spent() - before) / _IDLE_SECONDS
+        scrape = median(seconds(daemon.get) for _ in range(9))
+        report(f"idle with {count:,} known", f"{share:.1%} of a core; a scrape in {scrape * 1000:.0f} ms")
+
+
+def many_tensors():
+    with fresh() as daemon:
+        values = np.random.default_rng(0).standard_normal((50_000, 64), np.float32)
+        for step in (1, 2):
+            tensors = {f"layers.{index}.weight": row * np.float32(step) for index, row in enumerate(values)}
+            save(daemon.root / f"step-{step}.safetensors", tensors)
+        time.sleep(_AT_REST)
+        took = seconds(daemon.once)
+        assert daemon.sql("select count(*) from tensor_history") == [(100_000,)]
+        report("two checkpoints of 50,000 tensors", f"{took:.1f} s, start-up included")
+
+
+def one_round(clients):
+    with fresh() as daemon:
+        random = np.random.default_rng(0)
+        start = random.standard_normal(1 << 18, np.float32)
+        for number in (0, 1):
+            save(daemon.root / f"global/round-{number}.safetensors", {"w": start + np.float32(0.01 * number)})
+        for client in range(clients):
+            update = np.float32(0.01) * random.standard_normal(len(start), np.float32)
+            save(daemon.root / f"clients/{client}/round-1.safetensors", {"w": start + update})
+        time.sleep(_AT_REST)
+        took = seconds(daemon.once)
+        assert daemon.sql("select clients from round_history") == [(clients,)]
+        report(f"a round of {clients:,} clients of 1 MiB", f"{took:.1f} s, start-up included")
+
+
+if __name__ == "__main__":
+    backfill_and_idle(2000)
+    backfill_and_idle(20_000)
+    many_tensors()
+    one_round(100)
+    one_round(1000)
