@@ -1,5 +1,6 @@
 """The `ckptmon` command. Each command's module imports its heavy parts only when it runs."""
 
+import io
 import sys
 
 import typer
@@ -48,6 +49,8 @@ def _options(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # names and bars must not crash a locale without them
     try:
         app(prog_name="ckptmon")
     except UserError as error:

@@ -18,7 +18,7 @@ ALARM, NOTICE = "bold bright_white on red", "bold black on yellow"
 # From blue to orange, all of middling brightness, so that they show on a light ground and on a dark one.
 _COLOURS = [f"color({number})" for number in (26, 32, 37, 36, 71, 142, 178, 208)]
 _LEAST_RANGE = 10.0
-_LEAST_CELLS, _WIDEST_CELL, _WIDEST_LABEL, _GAP = 10, 3, 34, 2
+_LEAST_CELLS, _WIDEST_CELL, _LEAST_LABEL, _GAP = 20, 3, 12, 2
 
 
 class Mark(NamedTuple):
@@ -46,7 +46,9 @@ class Scale:
         known = sorted(value for value in values if value) or [1.0]
         low, high = known[len(known) // 20], known[-1]
         margin = math.sqrt(max(1.0, _LEAST_RANGE * (low / high)))
-        return cls(low / margin, min(high * margin, sys.float_info.max))
+        return cls(
+            max(low / margin, sys.float_info.min), min(max(high * margin, sys.float_info.min), sys.float_info.max)
+        )
 
     def mark(self, value: float) -> Mark:
         low, high = math.log(self.low), math.log(self.high)
@@ -76,17 +78,17 @@ class Line(NamedTuple):
 
 
 def _label_width(labels: Iterable[str], after: int) -> int:
-    widest = min(max(map(cell_len, labels), default=0), _WIDEST_LABEL)
-    return max(min(widest, shutil.get_terminal_size().columns - after - _GAP - _LEAST_CELLS), 5)
+    spare = shutil.get_terminal_size().columns - after - _GAP - _LEAST_CELLS
+    return min(max(map(cell_len, labels), default=0), max(spare, _LEAST_LABEL))
 
 
-def room(labels: Iterable[str] | None = None, after: int = 0) -> int:
+def room(labels: Iterable[str] = (), after: int = 0) -> int:
     """How many cells fit beside these labels; without any, the most that can."""
-    return max(shutil.get_terminal_size().columns - _label_width(labels or (), after) - _GAP - after, 1)
+    return max(shutil.get_terminal_size().columns - _label_width(labels, after) - _GAP - after, 1)
 
 
 def _shortened(label: str, width: int) -> str:
-    """Names in one map differ at their ends."""
+    """The start goes, which is what the names in one map most often share."""
     if cell_len(label) <= width:
         return label
     label = label[-width:]

@@ -42,10 +42,14 @@ def demo(
     raise typer.Exit(0 if found else 1)
 
 
-def _leave(number: int, _: object) -> None:
-    # An impatient second Ctrl-C must not cut the cleaning up short.
+def _turn_deaf() -> None:
+    """An impatient Ctrl-C must not cut the cleaning up short."""
     for ending in _ENDINGS:
         signal.signal(ending, signal.SIG_IGN)
+
+
+def _leave(number: int, _: object) -> None:
+    _turn_deaf()
     sys.exit(128 + number)
 
 
@@ -61,6 +65,7 @@ def _folder(keep: bool) -> Iterator[Path]:
             print(f"The demo's folder is kept: {folder}", file=sys.stderr)
         raise
     finally:
+        _turn_deaf()
         if not keep:
             shutil.rmtree(folder, ignore_errors=True)
 

@@ -10,7 +10,7 @@ from typing import Any
 from monitor.text import printable
 
 # Where a cell can start. With a semicolon as its locale's divider, a spreadsheet starts one there too.
-_FORMULA = re.compile(r"""(^|;)(?=[\s"]*[=+\-@])""")
+_FORMULA = re.compile(r"""(^|;)(?=[\s"]*[=+\-@\uff1d\uff0b\uff0d\uff20])""")
 
 
 def print_json_lists(lists: Mapping[str, Iterable[Mapping[str, Any]]]) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import time
+from contextlib import closing
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -112,19 +113,19 @@ def _export(
     if 0 < len(federation_ids) < len(subjects):
         raise UserError(f"{subjects[0].name} is a federation at only some of its sites; choose one with --site.")
     if federation_ids:
-        clients = map(fields, timelines.client_rows(connection, stream_ids, steps))
-        if as_csv:
-            export.print_csv(timelines.CLIENT_COLUMNS, clients)
-        else:
-            rounds = map(fields, timelines.round_rows(connection, federation_ids, steps))
-            export.print_json_lists({"rounds": rounds, "clients": map(_with_lists, clients)})
-        return
-    tensors = map(fields, timelines.tensor_rows(connection, stream_ids, steps, which))
-    if as_csv:
-        export.print_csv(timelines.TENSOR_COLUMNS, tensors)
+        keys, columns = ("rounds", "clients"), timelines.CLIENT_COLUMNS
+        summaries = timelines.round_rows(connection, federation_ids, steps)
+        details = timelines.client_rows(connection, stream_ids, steps)
     else:
-        diffs = map(fields, timelines.diff_rows(connection, stream_ids, steps))
-        export.print_json_lists({"diffs": diffs, "tensors": map(_with_lists, tensors)})
+        keys, columns = ("diffs", "tensors"), timelines.TENSOR_COLUMNS
+        summaries = timelines.diff_rows(connection, stream_ids, steps)
+        details = timelines.tensor_rows(connection, stream_ids, steps, which)
+    # If the reader leaves early, as `head` does, the cursors must close before their connection.
+    with closing(summaries), closing(details):
+        if as_csv:
+            export.print_csv(columns, map(fields, details))
+        else:
+            export.print_json_lists({keys[0]: map(fields, summaries), keys[1]: map(_with_lists, map(fields, details))})
 
 
 def _with_lists(row: dict[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """What `history` shows: a stream's diffs and tensors by step, and a federation's clients by round."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Generator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,8 @@ from monitor.store.database import Record
 from monitor.store.reports import among
 from monitor.store.schema import Moment, checkpoint, diff, stream, tensor, tensor_diff
 
+Rows = Generator[Record, None, None]
+"""Fetched as they are needed."""
 KINDS = tuple(DiffKind)
 """By their stored numbers, which put changes of structure first."""
 _BATCH = 2000
@@ -84,7 +86,7 @@ class Tensors:
         return [*named, among(_r.kind, map(KINDS.index, self.kinds))] if self.kinds else named
 
 
-def _streamed(connection: Connection, query: Select[*tuple[Any, ...]]) -> Iterator[Record]:
+def _streamed(connection: Connection, query: Select[*tuple[Any, ...]]) -> Rows:
     with connection.execute(query.execution_options(yield_per=_BATCH)) as rows:
         yield from rows
 
@@ -95,12 +97,12 @@ def tensor_ids(connection: Connection, patterns: Sequence[str]) -> list[int]:
     return [row.id for row in rows if row.layer in patterns or matches(row.name, patterns)]
 
 
-def diff_rows(connection: Connection, stream_ids: Collection[int], steps: Steps) -> Iterator[Record]:
+def diff_rows(connection: Connection, stream_ids: Collection[int], steps: Steps) -> Rows:
     query = _DIFF_ROWS.where(among(_d.stream_id, stream_ids), *steps.hold(_new.c.step))
     return _streamed(connection, query.order_by(*_IN_ORDER))
 
 
-def tensor_rows(connection: Connection, stream_ids: Collection[int], steps: Steps, which: Tensors) -> Iterator[Record]:
+def tensor_rows(connection: Connection, stream_ids: Collection[int], steps: Steps, which: Tensors) -> Rows:
     query = _TENSOR_ROWS.where(among(_d.stream_id, stream_ids), *steps.hold(_new.c.step), *which.hold())
     return _streamed(connection, query.order_by(*_IN_ORDER, _t.name))
 
@@ -144,12 +146,12 @@ def _of(view: TableClause, which: ColumnElement[bool], steps: Steps) -> Select[*
     return select(view).join_from(view, stream, its_stream).where(which, *steps.hold(view.c.round))
 
 
-def round_rows(connection: Connection, federation_ids: Collection[int], steps: Steps) -> list[Record]:
+def round_rows(connection: Connection, federation_ids: Collection[int], steps: Steps) -> Rows:
     query = _of(_ROUNDS, among(stream.c.federation_id, federation_ids), steps)
-    return list(connection.execute(query.order_by(stream.c.federation_id, _ROUNDS.c.round)))
+    return _streamed(connection, query.order_by(stream.c.federation_id, _ROUNDS.c.round))
 
 
-def client_rows(connection: Connection, stream_ids: Collection[int], steps: Steps) -> Iterator[Record]:
+def client_rows(connection: Connection, stream_ids: Collection[int], steps: Steps) -> Rows:
     query = _of(_CLIENTS, among(stream.c.id, stream_ids), steps)
     return _streamed(connection, query.order_by(stream.c.federation_id, _CLIENTS.c.round, _CLIENTS.c.client))
 
