@@ -12,6 +12,7 @@ run: .venv/.run
 	exec $(BIN)/ckptmon run $(ARGS) -- "$$WATCHED"
 
 test: .venv/.test
+	$(BIN)/python -m compileall -q monitor
 	$(BIN)/pytest -n 3 $(ARGS)
 
 demo: .venv/.run

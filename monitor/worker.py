@@ -181,12 +181,13 @@ class Worker:
 
     def _ask_gates(self, job: Job, row_id: int, base: Record | None) -> None:
         folder = self.intakes[job.folder].folder
+        locally = replace(self.effort, executor=None)  # a scheduler that goes away must not fail a checkpoint
         asked = {"check": folder.check, "verify": folder.verify, "probe": folder.probe if base else None}
         for name, settings in asked.items():
             if settings is None:
                 continue
             old = self._targets(folder, [base])[0] if base else None
-            question = gates.Question(settings, self._target(folder, job.version, job.snapshot), old, self.effort)
+            question = gates.Question(settings, self._target(folder, job.version, job.snapshot), old, locally)
             verdict = gates.answer(partial(self.readers.call, gates.ask, question, self.timeout(job)))
             with self._entry(job) as entry:
                 if not self.backlog.closed and (row := checkpoints.by_id(entry.connection, row_id)):

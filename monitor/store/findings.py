@@ -46,7 +46,11 @@ def raise_new(
     for problem in problems:
         rule = rules.named(problem.rule)
         same = [row for row in known if problem.lasting and (row.rule, row.subject) == (problem.rule, problem.subject)]
-        if not rule.enabled or any(row.resolved_at is None or not problem.worsened for row in same):
+        if (
+            problem.continued
+            or not rule.enabled
+            or any(row.resolved_at is None or not problem.worsened for row in same)
+        ):
             continue
         close(connection, same, "worsened")
         values = {

@@ -81,6 +81,7 @@ stream = Table(
     *_required(JSON, "tallies", "latest"),  # for the metrics, so that a scrape reads one row
     Column("memory", LargeBinary),
     UniqueConstraint("site", "name"),
+    Index("ckptmon_stream_name", "name"),
 )
 
 checkpoint = Table(

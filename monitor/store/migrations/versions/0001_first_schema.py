@@ -138,6 +138,7 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("id"),
         sa.UniqueConstraint("site", "name"),
     )
+    op.create_index("ckptmon_stream_name", "ckptmon_stream", ["name"])
     op.create_index("ix_ckptmon_stream_federation_id", "ckptmon_stream", ["federation_id"])
     op.create_table(
         "ckptmon_checkpoint",
