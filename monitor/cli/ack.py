@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 def ack(
     ids: Annotated[
         list[int] | None,
-        typer.Argument(metavar="[ID]...", min=0, max=reporting.LARGEST_NUMBER, help="As `findings` lists them."),
+        typer.Argument(metavar="[ID]...", callback=reporting.storable, help="As `findings` lists them."),
     ] = None,
     stream: Annotated[
         str | None, typer.Option(metavar="NAME", help="The open findings of this stream or federation.")

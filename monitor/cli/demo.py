@@ -26,7 +26,7 @@ def demo(
     keep: Annotated[bool, typer.Option("--keep", help="Keep the demo's folder, to try other commands on.")] = False,
     as_json: options.Json = False,
 ) -> None:
-    """Train a small federation while the daemon watches, and see it name the client that turns bad."""
+    """See the daemon name the bad client of a small federation."""
     from monitor.demo import Stage, perform
     from monitor.federation.simulation import DEMO, DEMO_ROUNDS
 

@@ -5,6 +5,7 @@ import json
 import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 from monitor.text import printable
@@ -24,12 +25,13 @@ def print_json_lists(lists: Mapping[str, Iterable[Mapping[str, Any]]]) -> None:
     write("\n}\n")
 
 
-def as_text(value: Any) -> Any:
-    """An apostrophe keeps a spreadsheet from running a name as a formula. Numbers stay numbers."""
-    return _FORMULA.sub(r"\1'", printable(value)) if isinstance(value, str) else value
+@lru_cache(maxsize=4096)
+def _as_text(text: str) -> str:
+    """An apostrophe keeps a spreadsheet from running a name as a formula."""
+    return _FORMULA.sub(r"\1'", printable(text))
 
 
 def print_csv(columns: Sequence[str], rows: Iterable[Mapping[str, Any]]) -> None:
     writer = csv.writer(sys.stdout, lineterminator="\n")
     writer.writerow(columns)
-    writer.writerows(map(as_text, row.values()) for row in rows)
+    writer.writerows([_as_text(cell) if isinstance(cell, str) else cell for cell in row.values()] for row in rows)

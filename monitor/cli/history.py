@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from monitor.store.lookup import Subject
     from monitor.store.timelines import Steps, Tensors
 
-_STEP: dict[str, Any] = {"metavar": "STEP", "min": 0, "max": reporting.LARGEST_NUMBER}
+_STEP: dict[str, Any] = {"metavar": "STEP", "callback": reporting.storable}
 
 
 def history(
@@ -43,7 +43,7 @@ def history(
     db: options.Db = None,
     state_dir: options.StateDir = None,
 ) -> None:
-    """Show a stream's layers by step, or a federation's clients by round."""
+    """Map layers by step, or a federation's clients by round."""
     from monitor.store import lookup, timelines
 
     if as_json and as_csv:

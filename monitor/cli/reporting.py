@@ -13,9 +13,15 @@ from monitor.text import duration, printable
 if TYPE_CHECKING:
     from monitor.store.database import Database, Record
 
-LARGEST_NUMBER = 2**63 - 1
 SEVERITY_STYLES = {"critical": "bold red", "warning": "yellow", "info": "cyan"}
 """The worst first."""
+
+
+def storable(given: int | list[int] | None) -> int | list[int] | None:
+    """A step or an ID, or several, that a database can hold."""
+    if not all(0 <= number < 2**63 for number in (given if isinstance(given, list) else [given or 0])):
+        raise typer.BadParameter("out of range; give a number from 0 to 2^63 - 1")
+    return given
 
 
 def _known_rules(names: list[str] | None) -> list[str] | None:

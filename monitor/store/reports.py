@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable
 from datetime import UTC, datetime
+from functools import cache, lru_cache
 from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, bindparam, func, select
@@ -26,13 +27,23 @@ def among(column: ColumnElement[int], numbers: Iterable[int]) -> ColumnElement[b
     return column.in_(bindparam(None, sorted(numbers), column.type, expanding=True, literal_execute=True))
 
 
+@lru_cache(maxsize=16)  # all the rows of a diff have one time
 def iso(moment: float | None) -> str | None:
     return None if moment is None else datetime.fromtimestamp(moment, UTC).isoformat(timespec="milliseconds")
 
 
+@cache
+def _times(columns: tuple[str, ...]) -> list[str]:
+    return [name for name in columns if name.endswith("_at")]
+
+
 def fields(row: Record) -> Fields:
     """The row as JSON and CSV hold it."""
-    return {key: iso(value) if key.endswith("_at") else value for key, value in row._asdict().items()}
+    columns = row._fields
+    values = dict(zip(columns, row, strict=True))
+    for name in _times(columns):
+        values[name] = iso(values[name])
+    return values
 
 
 def all_streams(connection: Connection) -> list[Record]:

@@ -12,7 +12,6 @@ import pytest
 from rich.cells import cell_len
 
 from monitor.cli.charts import BARS, Line, Mark, Scale, print_map
-from monitor.cli.export import as_text
 from monitor.store import address, diffs
 from monitor.store.database import Database
 from tests.history.runs import LLM, ODD_NAMES, STEPS
@@ -120,7 +119,6 @@ def test_names_stay_text_in_the_terminal_and_in_csv(history):
     for divider in ",;\t":
         starts = {cell.strip(' "')[:1] for row in csv.reader(io.StringIO(text), delimiter=divider) for cell in row}
         assert not starts & set("=+-@")
-    assert as_text(-0.5) == -0.5
 
 
 def test_the_grid(history):
