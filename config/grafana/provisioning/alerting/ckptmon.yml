@@ -1,0 +1,1079 @@
+# Made by `python -m config.generator` from config/generator/alerts.py.
+apiVersion: 1
+groups:
+- orgId: 1
+  name: ckptmon-findings
+  folder: ckptmon
+  interval: 30s
+  rules:
+  - uid: CkptmonNonFinite
+    title: CkptmonNonFinite
+    condition: B
+    data:
+    - datasourceUid: ckptmon-prometheus
+      model:
+        expr: |-
+          group without () (
+          time() - ckptmon_last_finding_timestamp_seconds{rule="non_finite"} < 900
+          or
+          last_over_time(ckptmon_findings_open{rule="non_finite"}[5m]) > 0
+            and last_over_time(ckptmon_findings_open{rule="non_finite"}[5m] offset 2m) > 0
+          )
+        refId: A
+        instant: true
+        range: false
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A > 0
+        refId: B
+        type: math
+      refId: B
+      relativeTimeRange:
+        from: 0
+        to: 0
+    noDataState: OK
+    execErrState: KeepLast
+    for: 0s
+    labels: {}
+    annotations:
+      summary: 'NaN or infinity in the weights: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
+      description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Stream'. `ckptmon ack` ends this alert.
+      runbook: docs/runbook.md#ckptmonnonfinite
+  - uid: CkptmonStructureChanged
+    title: CkptmonStructureChanged
+    condition: B
+    data:
+    - datasourceUid: ckptmon-prometheus
+      model:
+        expr: |-
+          group without () (
+          time() - ckptmon_last_finding_timestamp_seconds{rule="structure_changed"} < 900
+          or
+          last_over_time(ckptmon_findings_open{rule="structure_changed"}[5m]) > 0
+            and last_over_time(ckptmon_findings_open{rule="structure_changed"}[5m] offset 2m) > 0
+          )
+        refId: A
+        instant: true
+        range: false
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A > 0
+        refId: B
+        type: math
+      refId: B
+      relativeTimeRange:
+        from: 0
+        to: 0
+    noDataState: OK
+    execErrState: KeepLast
+    for: 0s
+    labels: {}
+    annotations:
+      summary: 'Tensors were added, removed, reshaped or retyped: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
+      description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Stream'. `ckptmon ack` ends this alert.
+      runbook: docs/runbook.md#ckptmonstructurechanged
+  - uid: CkptmonZeroed
+    title: CkptmonZeroed
+    condition: B
+    data:
+    - datasourceUid: ckptmon-prometheus
+      model:
+        expr: |-
+          group without () (
+          time() - ckptmon_last_finding_timestamp_seconds{rule="zeroed"} < 900
+          or
+          last_over_time(ckptmon_findings_open{rule="zeroed"}[5m]) > 0
+            and last_over_time(ckptmon_findings_open{rule="zeroed"}[5m] offset 2m) > 0
+          )
+        refId: A
+        instant: true
+        range: false
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A > 0
+        refId: B
+        type: math
+      refId: B
+      relativeTimeRange:
+        from: 0
+        to: 0
+    noDataState: OK
+    execErrState: KeepLast
+    for: 0s
+    labels: {}
+    annotations:
+      summary: 'Weights have turned to zeros: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
+      description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Stream'. `ckptmon ack` ends this alert.
+      runbook: docs/runbook.md#ckptmonzeroed
+  - uid: CkptmonUpdateSpike
+    title: CkptmonUpdateSpike
+    condition: B
+    data:
+    - datasourceUid: ckptmon-prometheus
+      model:
+        expr: |-
+          group without () (
+          time() - ckptmon_last_finding_timestamp_seconds{rule="update_spike"} < 900
+          or
+          last_over_time(ckptmon_findings_open{rule="update_spike"}[5m]) > 0
+            and last_over_time(ckptmon_findings_open{rule="update_spike"}[5m] offset 2m) > 0
+          )
+        refId: A
+        instant: true
+        range: false
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A > 0
+        refId: B
+        type: math
+      refId: B
+      relativeTimeRange:
+        from: 0
+        to: 0
+    noDataState: OK
+    execErrState: KeepLast
+    for: 0s
+    labels: {}
+    annotations:
+      summary: 'An update is far above the recent ones: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
+      description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Stream'. `ckptmon ack` ends this alert.
+      runbook: docs/runbook.md#ckptmonupdatespike
+  - uid: CkptmonStalled
+    title: CkptmonStalled
+    condition: B
+    data:
+    - datasourceUid: ckptmon-prometheus
+      model:
+        expr: |-
+          group without () (
+          time() - ckptmon_last_finding_timestamp_seconds{rule="stalled"} < 900
+          or
+          last_over_time(ckptmon_findings_open{rule="stalled"}[5m]) > 0
+            and last_over_time(ckptmon_findings_open{rule="stalled"}[5m] offset 2m) > 0
+          )
+        refId: A
+        instant: true
+        range: false
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A > 0
+        refId: B
+        type: math
+      refId: B
+      relativeTimeRange:
+        from: 0
+        to: 0
+    noDataState: OK
+    execErrState: KeepLast
+    for: 0s
+    labels: {}
+    annotations:
+      summary: 'The weights have stopped changing: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
+      description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Stream'. `ckptmon ack` ends this alert.
+      runbook: docs/runbook.md#ckptmonstalled
+  - uid: CkptmonRollback
+    title: CkptmonRollback
+    condition: B
+    data:
+    - datasourceUid: ckptmon-prometheus
+      model:
+        expr: |-
+          group without () (
+          time() - ckptmon_last_finding_timestamp_seconds{rule="rollback"} < 900
+          or
+          last_over_time(ckptmon_findings_open{rule="rollback"}[5m]) > 0
+            and last_over_time(ckptmon_findings_open{rule="rollback"}[5m] offset 2m) > 0
+          )
+        refId: A
+        instant: true
+        range: false
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A > 0
+        refId: B
+        type: math
+      refId: B
+      relativeTimeRange:
+        from: 0
+        to: 0
+    noDataState: OK
+    execErrState: KeepLast
+    for: 0s
+    labels: {}
+    annotations:
+      summary: 'The weights went back to an earlier checkpoint''s: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
+      description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Stream'. `ckptmon ack` ends this alert.
+      runbook: docs/runbook.md#ckptmonrollback
+  - uid: CkptmonOverdue
+    title: CkptmonOverdue
+    condition: B
+    data:
+    - datasourceUid: ckptmon-prometheus
+      model:
+        expr: |-
+          group without () (
+          time() - ckptmon_last_finding_timestamp_seconds{rule="overdue"} < 900
+          or
+          last_over_time(ckptmon_findings_open{rule="overdue"}[5m]) > 0
+            and last_over_time(ckptmon_findings_open{rule="overdue"}[5m] offset 2m) > 0
+          )
+        refId: A
+        instant: true
+        range: false
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A > 0
+        refId: B
+        type: math
+      refId: B
+      relativeTimeRange:
+        from: 0
+        to: 0
+    noDataState: OK
+    execErrState: KeepLast
+    for: 0s
+    labels: {}
+    annotations:
+      summary: 'The next checkpoint is overdue: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
+      description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Stream'. `ckptmon ack` ends this alert.
+      runbook: docs/runbook.md#ckptmonoverdue
+  - uid: CkptmonBadCheckpoint
+    title: CkptmonBadCheckpoint
+    condition: B
+    data:
+    - datasourceUid: ckptmon-prometheus
+      model:
+        expr: |-
+          group without () (
+          time() - ckptmon_last_finding_timestamp_seconds{rule="bad_checkpoint"} < 900
+          or
+          last_over_time(ckptmon_findings_open{rule="bad_checkpoint"}[5m]) > 0
+            and last_over_time(ckptmon_findings_open{rule="bad_checkpoint"}[5m] offset 2m) > 0
+          )
+        refId: A
+        instant: true
+        range: false
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A > 0
+        refId: B
+        type: math
+      refId: B
+      relativeTimeRange:
+        from: 0
+        to: 0
+    noDataState: OK
+    execErrState: KeepLast
+    for: 0s
+    labels: {}
+    annotations:
+      summary: 'A checkpoint is corrupt, unreadable, unsupported or missed: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
+      description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Stream'. `ckptmon ack` ends this alert.
+      runbook: docs/runbook.md#ckptmonbadcheckpoint
+  - uid: CkptmonSnapshotSpace
+    title: CkptmonSnapshotSpace
+    condition: B
+    data:
+    - datasourceUid: ckptmon-prometheus
+      model:
+        expr: |-
+          group without () (
+          time() - ckptmon_last_finding_timestamp_seconds{rule="snapshot_space"} < 900
+          or
+          last_over_time(ckptmon_findings_open{rule="snapshot_space"}[5m]) > 0
+            and last_over_time(ckptmon_findings_open{rule="snapshot_space"}[5m] offset 2m) > 0
+          )
+        refId: A
+        instant: true
+        range: false
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A > 0
+        refId: B
+        type: math
+      refId: B
+      relativeTimeRange:
+        from: 0
+        to: 0
+    noDataState: OK
+    execErrState: KeepLast
+    for: 0s
+    labels: {}
+    annotations:
+      summary: 'No room for a snapshot: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
+      description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Stream'. `ckptmon ack` ends this alert.
+      runbook: docs/runbook.md#ckptmonsnapshotspace
+  - uid: CkptmonVerifyFailed
+    title: CkptmonVerifyFailed
+    condition: B
+    data:
+    - datasourceUid: ckptmon-prometheus
+      model:
+        expr: |-
+          group without () (
+          time() - ckptmon_last_finding_timestamp_seconds{rule="verify_failed"} < 900
+          or
+          last_over_time(ckptmon_findings_open{rule="verify_failed"}[5m]) > 0
+            and last_over_time(ckptmon_findings_open{rule="verify_failed"}[5m] offset 2m) > 0
+          )
+        refId: A
+        instant: true
+        range: false
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A > 0
+        refId: B
+        type: math
+      refId: B
+      relativeTimeRange:
+        from: 0
+        to: 0
+    noDataState: OK
+    execErrState: KeepLast
+    for: 0s
+    labels: {}
+    annotations:
+      summary: 'A checkpoint differs from its reference: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
+      description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Stream'. `ckptmon ack` ends this alert.
+      runbook: docs/runbook.md#ckptmonverifyfailed
+  - uid: CkptmonCheckFailed
+    title: CkptmonCheckFailed
+    condition: B
+    data:
+    - datasourceUid: ckptmon-prometheus
+      model:
+        expr: |-
+          group without () (
+          time() - ckptmon_last_finding_timestamp_seconds{rule="check_failed"} < 900
+          or
+          last_over_time(ckptmon_findings_open{rule="check_failed"}[5m]) > 0
+            and last_over_time(ckptmon_findings_open{rule="check_failed"}[5m] offset 2m) > 0
+          )
+        refId: A
+        instant: true
+        range: false
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A > 0
+        refId: B
+        type: math
+      refId: B
+      relativeTimeRange:
+        from: 0
+        to: 0
+    noDataState: OK
+    execErrState: KeepLast
+    for: 0s
+    labels: {}
+    annotations:
+      summary: 'A checkpoint would not load into its model: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
+      description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Stream'. `ckptmon ack` ends this alert.
+      runbook: docs/runbook.md#ckptmoncheckfailed
+  - uid: CkptmonProbeFailed
+    title: CkptmonProbeFailed
+    condition: B
+    data:
+    - datasourceUid: ckptmon-prometheus
+      model:
+        expr: |-
+          group without () (
+          time() - ckptmon_last_finding_timestamp_seconds{rule="probe_failed"} < 900
+          or
+          last_over_time(ckptmon_findings_open{rule="probe_failed"}[5m]) > 0
+            and last_over_time(ckptmon_findings_open{rule="probe_failed"}[5m] offset 2m) > 0
+          )
+        refId: A
+        instant: true
+        range: false
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A > 0
+        refId: B
+        type: math
+      refId: B
+      relativeTimeRange:
+        from: 0
+        to: 0
+    noDataState: OK
+    execErrState: KeepLast
+    for: 0s
+    labels: {}
+    annotations:
+      summary: 'The model''s outputs changed too much: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
+      description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Stream'. `ckptmon ack` ends this alert.
+      runbook: docs/runbook.md#ckptmonprobefailed
+  - uid: CkptmonOtherFinding
+    title: CkptmonOtherFinding
+    condition: B
+    data:
+    - datasourceUid: ckptmon-prometheus
+      model:
+        expr: |-
+          group without () (
+          time() - ckptmon_last_finding_timestamp_seconds{rule!~"non_finite|structure_changed|zeroed|update_spike|stalled|rollback|overdue|bad_checkpoint|snapshot_space|verify_failed|check_failed|probe_failed|client_norm|client_direction|client_duplicate|client_idle|client_missing|aggregation_mismatch"} < 900
+          or
+          last_over_time(ckptmon_findings_open{rule!~"non_finite|structure_changed|zeroed|update_spike|stalled|rollback|overdue|bad_checkpoint|snapshot_space|verify_failed|check_failed|probe_failed|client_norm|client_direction|client_duplicate|client_idle|client_missing|aggregation_mismatch"}[5m]) > 0
+            and last_over_time(ckptmon_findings_open{rule!~"non_finite|structure_changed|zeroed|update_spike|stalled|rollback|overdue|bad_checkpoint|snapshot_space|verify_failed|check_failed|probe_failed|client_norm|client_direction|client_duplicate|client_idle|client_missing|aggregation_mismatch"}[5m] offset 2m) > 0
+          )
+        refId: A
+        instant: true
+        range: false
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A > 0
+        refId: B
+        type: math
+      refId: B
+      relativeTimeRange:
+        from: 0
+        to: 0
+    noDataState: OK
+    execErrState: KeepLast
+    for: 0s
+    labels: {}
+    annotations:
+      summary: 'A finding of the rule {{ .Labels.rule }}: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
+      description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Stream'. `ckptmon ack` ends this alert.
+      runbook: docs/runbook.md#ckptmonotherfinding
+- orgId: 1
+  name: ckptmon-federation
+  folder: ckptmon
+  interval: 30s
+  rules:
+  - uid: CkptmonClientNorm
+    title: CkptmonClientNorm
+    condition: B
+    data:
+    - datasourceUid: ckptmon-prometheus
+      model:
+        expr: |-
+          group without () (
+          time() - ckptmon_last_finding_timestamp_seconds{rule="client_norm"} < 900
+          or
+          last_over_time(ckptmon_findings_open{rule="client_norm"}[5m]) > 0
+            and last_over_time(ckptmon_findings_open{rule="client_norm"}[5m] offset 2m) > 0
+          )
+        refId: A
+        instant: true
+        range: false
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A > 0
+        refId: B
+        type: math
+      refId: B
+      relativeTimeRange:
+        from: 0
+        to: 0
+    noDataState: OK
+    execErrState: KeepLast
+    for: 0s
+    labels: {}
+    annotations:
+      summary: 'A client''s update is far from its usual size: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
+      description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Federation'. `ckptmon ack` ends this alert.
+      runbook: docs/runbook.md#ckptmonclientnorm
+  - uid: CkptmonClientDirection
+    title: CkptmonClientDirection
+    condition: B
+    data:
+    - datasourceUid: ckptmon-prometheus
+      model:
+        expr: |-
+          group without () (
+          time() - ckptmon_last_finding_timestamp_seconds{rule="client_direction"} < 900
+          or
+          last_over_time(ckptmon_findings_open{rule="client_direction"}[5m]) > 0
+            and last_over_time(ckptmon_findings_open{rule="client_direction"}[5m] offset 2m) > 0
+          )
+        refId: A
+        instant: true
+        range: false
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A > 0
+        refId: B
+        type: math
+      refId: B
+      relativeTimeRange:
+        from: 0
+        to: 0
+    noDataState: OK
+    execErrState: KeepLast
+    for: 0s
+    labels: {}
+    annotations:
+      summary: 'A client''s updates have changed direction: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
+      description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Federation'. `ckptmon ack` ends this alert.
+      runbook: docs/runbook.md#ckptmonclientdirection
+  - uid: CkptmonClientDuplicate
+    title: CkptmonClientDuplicate
+    condition: B
+    data:
+    - datasourceUid: ckptmon-prometheus
+      model:
+        expr: |-
+          group without () (
+          time() - ckptmon_last_finding_timestamp_seconds{rule="client_duplicate"} < 900
+          or
+          last_over_time(ckptmon_findings_open{rule="client_duplicate"}[5m]) > 0
+            and last_over_time(ckptmon_findings_open{rule="client_duplicate"}[5m] offset 2m) > 0
+          )
+        refId: A
+        instant: true
+        range: false
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A > 0
+        refId: B
+        type: math
+      refId: B
+      relativeTimeRange:
+        from: 0
+        to: 0
+    noDataState: OK
+    execErrState: KeepLast
+    for: 0s
+    labels: {}
+    annotations:
+      summary: 'A client sent a copy of another update: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
+      description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Federation'. `ckptmon ack` ends this alert.
+      runbook: docs/runbook.md#ckptmonclientduplicate
+  - uid: CkptmonClientIdle
+    title: CkptmonClientIdle
+    condition: B
+    data:
+    - datasourceUid: ckptmon-prometheus
+      model:
+        expr: |-
+          group without () (
+          time() - ckptmon_last_finding_timestamp_seconds{rule="client_idle"} < 900
+          or
+          last_over_time(ckptmon_findings_open{rule="client_idle"}[5m]) > 0
+            and last_over_time(ckptmon_findings_open{rule="client_idle"}[5m] offset 2m) > 0
+          )
+        refId: A
+        instant: true
+        range: false
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A > 0
+        refId: B
+        type: math
+      refId: B
+      relativeTimeRange:
+        from: 0
+        to: 0
+    noDataState: OK
+    execErrState: KeepLast
+    for: 0s
+    labels: {}
+    annotations:
+      summary: 'A client sent the global model back unchanged: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
+      description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Federation'. `ckptmon ack` ends this alert.
+      runbook: docs/runbook.md#ckptmonclientidle
+  - uid: CkptmonClientMissing
+    title: CkptmonClientMissing
+    condition: B
+    data:
+    - datasourceUid: ckptmon-prometheus
+      model:
+        expr: |-
+          group without () (
+          time() - ckptmon_last_finding_timestamp_seconds{rule="client_missing"} < 900
+          or
+          last_over_time(ckptmon_findings_open{rule="client_missing"}[5m]) > 0
+            and last_over_time(ckptmon_findings_open{rule="client_missing"}[5m] offset 2m) > 0
+          )
+        refId: A
+        instant: true
+        range: false
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A > 0
+        refId: B
+        type: math
+      refId: B
+      relativeTimeRange:
+        from: 0
+        to: 0
+    noDataState: OK
+    execErrState: KeepLast
+    for: 0s
+    labels: {}
+    annotations:
+      summary: 'An expected client did not report: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
+      description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Federation'. `ckptmon ack` ends this alert.
+      runbook: docs/runbook.md#ckptmonclientmissing
+  - uid: CkptmonAggregationMismatch
+    title: CkptmonAggregationMismatch
+    condition: B
+    data:
+    - datasourceUid: ckptmon-prometheus
+      model:
+        expr: |-
+          group without () (
+          time() - ckptmon_last_finding_timestamp_seconds{rule="aggregation_mismatch"} < 900
+          or
+          last_over_time(ckptmon_findings_open{rule="aggregation_mismatch"}[5m]) > 0
+            and last_over_time(ckptmon_findings_open{rule="aggregation_mismatch"}[5m] offset 2m) > 0
+          )
+        refId: A
+        instant: true
+        range: false
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A > 0
+        refId: B
+        type: math
+      refId: B
+      relativeTimeRange:
+        from: 0
+        to: 0
+    noDataState: OK
+    execErrState: KeepLast
+    for: 0s
+    labels: {}
+    annotations:
+      summary: 'The clients'' updates do not explain the global step: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
+      description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Federation'. `ckptmon ack` ends this alert.
+      runbook: docs/runbook.md#ckptmonaggregationmismatch
+- orgId: 1
+  name: ckptmon-daemon
+  folder: ckptmon
+  interval: 30s
+  rules:
+  - uid: CkptmonDown
+    title: CkptmonDown
+    condition: B
+    data:
+    - datasourceUid: ckptmon-prometheus
+      model:
+        expr: |-
+          group without () (
+          up{job="ckptmon"} == 0
+          )
+        refId: A
+        instant: true
+        range: false
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A > 0
+        refId: B
+        type: math
+      refId: B
+      relativeTimeRange:
+        from: 0
+        to: 0
+    noDataState: OK
+    execErrState: KeepLast
+    for: 2m
+    labels:
+      severity: critical
+    annotations:
+      summary: The daemon does not answer at {{ or .Labels.site .Labels.instance }}
+      description: No run is being watched there. See `systemctl status ckptmon` and `journalctl -u ckptmon`.
+      runbook: docs/runbook.md#ckptmondown
+  - uid: CkptmonNotScraped
+    title: CkptmonNotScraped
+    condition: B
+    data:
+    - datasourceUid: ckptmon-prometheus
+      model:
+        expr: |-
+          group without () (
+          label_replace(absent(up{job="ckptmon"}), "instance", "this Prometheus", "", "")
+          )
+        refId: A
+        instant: true
+        range: false
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A > 0
+        refId: B
+        type: math
+      refId: B
+      relativeTimeRange:
+        from: 0
+        to: 0
+    noDataState: OK
+    execErrState: Error
+    for: 5m
+    labels:
+      severity: warning
+    annotations:
+      summary: No daemon is scraped at {{ or .Labels.site .Labels.instance }}
+      description: No other ckptmon alert can fire. Check that the scrape job is named ckptmon and has a target.
+      runbook: docs/runbook.md#ckptmonnotscraped
+  - uid: CkptmonSiteUnreachable
+    title: CkptmonSiteUnreachable
+    condition: B
+    data:
+    - datasourceUid: ckptmon-prometheus
+      model:
+        expr: |-
+          group without () (
+          up{job="ckptmon-sites"} == 0
+          )
+        refId: A
+        instant: true
+        range: false
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A > 0
+        refId: B
+        type: math
+      refId: B
+      relativeTimeRange:
+        from: 0
+        to: 0
+    noDataState: OK
+    execErrState: KeepLast
+    for: 5m
+    labels:
+      severity: critical
+    annotations:
+      summary: No answer from the Prometheus at {{ or .Labels.site .Labels.instance }}
+      description: That site's metrics and alerts no longer arrive here. Check its Prometheus and the network.
+      runbook: docs/runbook.md#ckptmonsiteunreachable
+  - uid: CkptmonScansStopped
+    title: CkptmonScansStopped
+    condition: B
+    data:
+    - datasourceUid: ckptmon-prometheus
+      model:
+        expr: |-
+          group without () (
+          time() - ckptmon_last_scan_timestamp_seconds
+            > ignoring (folder) group_left () (3 * ckptmon_rescan_interval_seconds + 300)
+          unless ignoring (mode) ckptmon_watch_mode{mode="absent"} == 1
+          )
+        refId: A
+        instant: true
+        range: false
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A > 0
+        refId: B
+        type: math
+      refId: B
+      relativeTimeRange:
+        from: 0
+        to: 0
+    noDataState: OK
+    execErrState: KeepLast
+    for: 5m
+    labels:
+      severity: critical
+    annotations:
+      summary: Scans of {{ .Labels.folder }} have stopped at {{ or .Labels.site .Labels.instance }}
+      description: 'New checkpoints there go unseen. The usual cause is a hung network mount: try to list the folder.'
+      runbook: docs/runbook.md#ckptmonscansstopped
+  - uid: CkptmonFolderAbsent
+    title: CkptmonFolderAbsent
+    condition: B
+    data:
+    - datasourceUid: ckptmon-prometheus
+      model:
+        expr: |-
+          group without () (
+          ckptmon_watch_mode{mode="absent"} == 1
+          )
+        refId: A
+        instant: true
+        range: false
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A > 0
+        refId: B
+        type: math
+      refId: B
+      relativeTimeRange:
+        from: 0
+        to: 0
+    noDataState: OK
+    execErrState: KeepLast
+    for: 10m
+    labels:
+      severity: warning
+    annotations:
+      summary: The watched folder {{ .Labels.folder }} is absent at {{ or .Labels.site .Labels.instance }}
+      description: It is not made yet, or was moved or unmounted. The log's `watching` event has the path and the reason.
+      runbook: docs/runbook.md#ckptmonfolderabsent
+  - uid: CkptmonFoldersUnreadable
+    title: CkptmonFoldersUnreadable
+    condition: B
+    data:
+    - datasourceUid: ckptmon-prometheus
+      model:
+        expr: |-
+          group without () (
+          ckptmon_unreadable_folders > 0
+          )
+        refId: A
+        instant: true
+        range: false
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A > 0
+        refId: B
+        type: math
+      refId: B
+      relativeTimeRange:
+        from: 0
+        to: 0
+    noDataState: OK
+    execErrState: KeepLast
+    for: 10m
+    labels:
+      severity: warning
+    annotations:
+      summary: Folders under {{ .Labels.folder }} cannot be listed at {{ or .Labels.site .Labels.instance }}
+      description: Checkpoints in them go unseen. The log's `folder_unreadable` events name them.
+      runbook: docs/runbook.md#ckptmonfoldersunreadable
+  - uid: CkptmonDatabaseAway
+    title: CkptmonDatabaseAway
+    condition: B
+    data:
+    - datasourceUid: ckptmon-prometheus
+      model:
+        expr: |-
+          group without () (
+          ckptmon_database_up == 0
+          )
+        refId: A
+        instant: true
+        range: false
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A > 0
+        refId: B
+        type: math
+      refId: B
+      relativeTimeRange:
+        from: 0
+        to: 0
+    noDataState: OK
+    execErrState: KeepLast
+    for: 2m
+    labels:
+      severity: critical
+    annotations:
+      summary: The database is away at {{ or .Labels.site .Labels.instance }}
+      description: Snapshots go on while there is room, but nothing is judged, so no new finding can alert. See the log.
+      runbook: docs/runbook.md#ckptmondatabaseaway
+  - uid: CkptmonBacklog
+    title: CkptmonBacklog
+    condition: B
+    data:
+    - datasourceUid: ckptmon-prometheus
+      model:
+        expr: |-
+          group without () (
+          min_over_time(ckptmon_backlog_checkpoints[30m]) > 0
+          and (
+            ckptmon_backlog_checkpoints - ckptmon_backlog_checkpoints offset 30m >= 3
+            or
+            ckptmon_backlog_checkpoints >= ckptmon_backlog_checkpoints offset 30m
+              and increase(ckptmon_diff_duration_seconds_count[30m]) == 0
+          )
+          )
+        refId: A
+        instant: true
+        range: false
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A > 0
+        refId: B
+        type: math
+      refId: B
+      relativeTimeRange:
+        from: 0
+        to: 0
+    noDataState: OK
+    execErrState: KeepLast
+    for: 5m
+    labels:
+      severity: warning
+    annotations:
+      summary: Comparisons are falling behind at {{ or .Labels.site .Labels.instance }}
+      description: For half an hour the queue has grown or stood still, so findings come late. Check threads and read_rate.
+      runbook: docs/runbook.md#ckptmonbacklog
+  - uid: CkptmonSnapshotDiskLow
+    title: CkptmonSnapshotDiskLow
+    condition: B
+    data:
+    - datasourceUid: ckptmon-prometheus
+      model:
+        expr: |-
+          group without () (
+          ckptmon_snapshot_room_bytes < ckptmon_snapshot_bytes / 4
+          )
+        refId: A
+        instant: true
+        range: false
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A > 0
+        refId: B
+        type: math
+      refId: B
+      relativeTimeRange:
+        from: 0
+        to: 0
+    noDataState: OK
+    execErrState: KeepLast
+    for: 15m
+    labels:
+      severity: warning
+    annotations:
+      summary: Snapshots are running out of room at {{ or .Labels.site .Labels.instance }}
+      description: They have taken over 80% of what they may. Free some of the state folder's disk, or raise snapshots.budget.
+      runbook: docs/runbook.md#ckptmonsnapshotdisklow
+  - uid: CkptmonWebhookFailing
+    title: CkptmonWebhookFailing
+    condition: B
+    data:
+    - datasourceUid: ckptmon-prometheus
+      model:
+        expr: |-
+          group without () (
+          increase(ckptmon_webhook_failures_total[15m]) > 0
+          )
+        refId: A
+        instant: true
+        range: false
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A > 0
+        refId: B
+        type: math
+      refId: B
+      relativeTimeRange:
+        from: 0
+        to: 0
+    noDataState: OK
+    execErrState: KeepLast
+    for: 1m
+    labels:
+      severity: warning
+    annotations:
+      summary: Calls of the webhook fail at {{ or .Labels.site .Labels.instance }}
+      description: 'Someone may not have heard of a finding: run `ckptmon findings`. The log''s `webhook_failed` events say why.'
+      runbook: docs/runbook.md#ckptmonwebhookfailing

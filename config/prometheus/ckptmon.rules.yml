@@ -1,0 +1,298 @@
+# Made by `python -m config.generator` from config/generator/alerts.py.
+groups:
+- name: ckptmon-findings
+  rules:
+  - alert: CkptmonNonFinite
+    expr: |-
+      time() - ckptmon_last_finding_timestamp_seconds{rule="non_finite"} < 900
+      or
+      last_over_time(ckptmon_findings_open{rule="non_finite"}[5m]) > 0
+        and last_over_time(ckptmon_findings_open{rule="non_finite"}[5m] offset 2m) > 0
+    annotations:
+      summary: 'NaN or infinity in the weights: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
+      description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Stream'. `ckptmon ack` ends this alert.
+      runbook: docs/runbook.md#ckptmonnonfinite
+  - alert: CkptmonStructureChanged
+    expr: |-
+      time() - ckptmon_last_finding_timestamp_seconds{rule="structure_changed"} < 900
+      or
+      last_over_time(ckptmon_findings_open{rule="structure_changed"}[5m]) > 0
+        and last_over_time(ckptmon_findings_open{rule="structure_changed"}[5m] offset 2m) > 0
+    annotations:
+      summary: 'Tensors were added, removed, reshaped or retyped: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
+      description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Stream'. `ckptmon ack` ends this alert.
+      runbook: docs/runbook.md#ckptmonstructurechanged
+  - alert: CkptmonZeroed
+    expr: |-
+      time() - ckptmon_last_finding_timestamp_seconds{rule="zeroed"} < 900
+      or
+      last_over_time(ckptmon_findings_open{rule="zeroed"}[5m]) > 0
+        and last_over_time(ckptmon_findings_open{rule="zeroed"}[5m] offset 2m) > 0
+    annotations:
+      summary: 'Weights have turned to zeros: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
+      description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Stream'. `ckptmon ack` ends this alert.
+      runbook: docs/runbook.md#ckptmonzeroed
+  - alert: CkptmonUpdateSpike
+    expr: |-
+      time() - ckptmon_last_finding_timestamp_seconds{rule="update_spike"} < 900
+      or
+      last_over_time(ckptmon_findings_open{rule="update_spike"}[5m]) > 0
+        and last_over_time(ckptmon_findings_open{rule="update_spike"}[5m] offset 2m) > 0
+    annotations:
+      summary: 'An update is far above the recent ones: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
+      description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Stream'. `ckptmon ack` ends this alert.
+      runbook: docs/runbook.md#ckptmonupdatespike
+  - alert: CkptmonStalled
+    expr: |-
+      time() - ckptmon_last_finding_timestamp_seconds{rule="stalled"} < 900
+      or
+      last_over_time(ckptmon_findings_open{rule="stalled"}[5m]) > 0
+        and last_over_time(ckptmon_findings_open{rule="stalled"}[5m] offset 2m) > 0
+    annotations:
+      summary: 'The weights have stopped changing: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
+      description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Stream'. `ckptmon ack` ends this alert.
+      runbook: docs/runbook.md#ckptmonstalled
+  - alert: CkptmonRollback
+    expr: |-
+      time() - ckptmon_last_finding_timestamp_seconds{rule="rollback"} < 900
+      or
+      last_over_time(ckptmon_findings_open{rule="rollback"}[5m]) > 0
+        and last_over_time(ckptmon_findings_open{rule="rollback"}[5m] offset 2m) > 0
+    annotations:
+      summary: 'The weights went back to an earlier checkpoint''s: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
+      description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Stream'. `ckptmon ack` ends this alert.
+      runbook: docs/runbook.md#ckptmonrollback
+  - alert: CkptmonOverdue
+    expr: |-
+      time() - ckptmon_last_finding_timestamp_seconds{rule="overdue"} < 900
+      or
+      last_over_time(ckptmon_findings_open{rule="overdue"}[5m]) > 0
+        and last_over_time(ckptmon_findings_open{rule="overdue"}[5m] offset 2m) > 0
+    annotations:
+      summary: 'The next checkpoint is overdue: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
+      description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Stream'. `ckptmon ack` ends this alert.
+      runbook: docs/runbook.md#ckptmonoverdue
+  - alert: CkptmonBadCheckpoint
+    expr: |-
+      time() - ckptmon_last_finding_timestamp_seconds{rule="bad_checkpoint"} < 900
+      or
+      last_over_time(ckptmon_findings_open{rule="bad_checkpoint"}[5m]) > 0
+        and last_over_time(ckptmon_findings_open{rule="bad_checkpoint"}[5m] offset 2m) > 0
+    annotations:
+      summary: 'A checkpoint is corrupt, unreadable, unsupported or missed: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
+      description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Stream'. `ckptmon ack` ends this alert.
+      runbook: docs/runbook.md#ckptmonbadcheckpoint
+  - alert: CkptmonSnapshotSpace
+    expr: |-
+      time() - ckptmon_last_finding_timestamp_seconds{rule="snapshot_space"} < 900
+      or
+      last_over_time(ckptmon_findings_open{rule="snapshot_space"}[5m]) > 0
+        and last_over_time(ckptmon_findings_open{rule="snapshot_space"}[5m] offset 2m) > 0
+    annotations:
+      summary: 'No room for a snapshot: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
+      description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Stream'. `ckptmon ack` ends this alert.
+      runbook: docs/runbook.md#ckptmonsnapshotspace
+  - alert: CkptmonVerifyFailed
+    expr: |-
+      time() - ckptmon_last_finding_timestamp_seconds{rule="verify_failed"} < 900
+      or
+      last_over_time(ckptmon_findings_open{rule="verify_failed"}[5m]) > 0
+        and last_over_time(ckptmon_findings_open{rule="verify_failed"}[5m] offset 2m) > 0
+    annotations:
+      summary: 'A checkpoint differs from its reference: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
+      description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Stream'. `ckptmon ack` ends this alert.
+      runbook: docs/runbook.md#ckptmonverifyfailed
+  - alert: CkptmonCheckFailed
+    expr: |-
+      time() - ckptmon_last_finding_timestamp_seconds{rule="check_failed"} < 900
+      or
+      last_over_time(ckptmon_findings_open{rule="check_failed"}[5m]) > 0
+        and last_over_time(ckptmon_findings_open{rule="check_failed"}[5m] offset 2m) > 0
+    annotations:
+      summary: 'A checkpoint would not load into its model: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
+      description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Stream'. `ckptmon ack` ends this alert.
+      runbook: docs/runbook.md#ckptmoncheckfailed
+  - alert: CkptmonProbeFailed
+    expr: |-
+      time() - ckptmon_last_finding_timestamp_seconds{rule="probe_failed"} < 900
+      or
+      last_over_time(ckptmon_findings_open{rule="probe_failed"}[5m]) > 0
+        and last_over_time(ckptmon_findings_open{rule="probe_failed"}[5m] offset 2m) > 0
+    annotations:
+      summary: 'The model''s outputs changed too much: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
+      description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Stream'. `ckptmon ack` ends this alert.
+      runbook: docs/runbook.md#ckptmonprobefailed
+  - alert: CkptmonOtherFinding
+    expr: |-
+      time() - ckptmon_last_finding_timestamp_seconds{rule!~"non_finite|structure_changed|zeroed|update_spike|stalled|rollback|overdue|bad_checkpoint|snapshot_space|verify_failed|check_failed|probe_failed|client_norm|client_direction|client_duplicate|client_idle|client_missing|aggregation_mismatch"} < 900
+      or
+      last_over_time(ckptmon_findings_open{rule!~"non_finite|structure_changed|zeroed|update_spike|stalled|rollback|overdue|bad_checkpoint|snapshot_space|verify_failed|check_failed|probe_failed|client_norm|client_direction|client_duplicate|client_idle|client_missing|aggregation_mismatch"}[5m]) > 0
+        and last_over_time(ckptmon_findings_open{rule!~"non_finite|structure_changed|zeroed|update_spike|stalled|rollback|overdue|bad_checkpoint|snapshot_space|verify_failed|check_failed|probe_failed|client_norm|client_direction|client_duplicate|client_idle|client_missing|aggregation_mismatch"}[5m] offset 2m) > 0
+    annotations:
+      summary: 'A finding of the rule {{ .Labels.rule }}: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
+      description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Stream'. `ckptmon ack` ends this alert.
+      runbook: docs/runbook.md#ckptmonotherfinding
+- name: ckptmon-federation
+  rules:
+  - alert: CkptmonClientNorm
+    expr: |-
+      time() - ckptmon_last_finding_timestamp_seconds{rule="client_norm"} < 900
+      or
+      last_over_time(ckptmon_findings_open{rule="client_norm"}[5m]) > 0
+        and last_over_time(ckptmon_findings_open{rule="client_norm"}[5m] offset 2m) > 0
+    annotations:
+      summary: 'A client''s update is far from its usual size: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
+      description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Federation'. `ckptmon ack` ends this alert.
+      runbook: docs/runbook.md#ckptmonclientnorm
+  - alert: CkptmonClientDirection
+    expr: |-
+      time() - ckptmon_last_finding_timestamp_seconds{rule="client_direction"} < 900
+      or
+      last_over_time(ckptmon_findings_open{rule="client_direction"}[5m]) > 0
+        and last_over_time(ckptmon_findings_open{rule="client_direction"}[5m] offset 2m) > 0
+    annotations:
+      summary: 'A client''s updates have changed direction: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
+      description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Federation'. `ckptmon ack` ends this alert.
+      runbook: docs/runbook.md#ckptmonclientdirection
+  - alert: CkptmonClientDuplicate
+    expr: |-
+      time() - ckptmon_last_finding_timestamp_seconds{rule="client_duplicate"} < 900
+      or
+      last_over_time(ckptmon_findings_open{rule="client_duplicate"}[5m]) > 0
+        and last_over_time(ckptmon_findings_open{rule="client_duplicate"}[5m] offset 2m) > 0
+    annotations:
+      summary: 'A client sent a copy of another update: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
+      description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Federation'. `ckptmon ack` ends this alert.
+      runbook: docs/runbook.md#ckptmonclientduplicate
+  - alert: CkptmonClientIdle
+    expr: |-
+      time() - ckptmon_last_finding_timestamp_seconds{rule="client_idle"} < 900
+      or
+      last_over_time(ckptmon_findings_open{rule="client_idle"}[5m]) > 0
+        and last_over_time(ckptmon_findings_open{rule="client_idle"}[5m] offset 2m) > 0
+    annotations:
+      summary: 'A client sent the global model back unchanged: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
+      description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Federation'. `ckptmon ack` ends this alert.
+      runbook: docs/runbook.md#ckptmonclientidle
+  - alert: CkptmonClientMissing
+    expr: |-
+      time() - ckptmon_last_finding_timestamp_seconds{rule="client_missing"} < 900
+      or
+      last_over_time(ckptmon_findings_open{rule="client_missing"}[5m]) > 0
+        and last_over_time(ckptmon_findings_open{rule="client_missing"}[5m] offset 2m) > 0
+    annotations:
+      summary: 'An expected client did not report: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
+      description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Federation'. `ckptmon ack` ends this alert.
+      runbook: docs/runbook.md#ckptmonclientmissing
+  - alert: CkptmonAggregationMismatch
+    expr: |-
+      time() - ckptmon_last_finding_timestamp_seconds{rule="aggregation_mismatch"} < 900
+      or
+      last_over_time(ckptmon_findings_open{rule="aggregation_mismatch"}[5m]) > 0
+        and last_over_time(ckptmon_findings_open{rule="aggregation_mismatch"}[5m] offset 2m) > 0
+    annotations:
+      summary: 'The clients'' updates do not explain the global step: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
+      description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Federation'. `ckptmon ack` ends this alert.
+      runbook: docs/runbook.md#ckptmonaggregationmismatch
+- name: ckptmon-daemon
+  rules:
+  - alert: CkptmonDown
+    expr: up{job="ckptmon"} == 0
+    for: 2m
+    labels:
+      severity: critical
+    annotations:
+      summary: The daemon does not answer at {{ or .Labels.site .Labels.instance }}
+      description: No run is being watched there. See `systemctl status ckptmon` and `journalctl -u ckptmon`.
+      runbook: docs/runbook.md#ckptmondown
+  - alert: CkptmonNotScraped
+    expr: label_replace(absent(up{job="ckptmon"}), "instance", "this Prometheus", "", "")
+    for: 5m
+    labels:
+      severity: warning
+    annotations:
+      summary: No daemon is scraped at {{ or .Labels.site .Labels.instance }}
+      description: No other ckptmon alert can fire. Check that the scrape job is named ckptmon and has a target.
+      runbook: docs/runbook.md#ckptmonnotscraped
+  - alert: CkptmonSiteUnreachable
+    expr: up{job="ckptmon-sites"} == 0
+    for: 5m
+    labels:
+      severity: critical
+    annotations:
+      summary: No answer from the Prometheus at {{ or .Labels.site .Labels.instance }}
+      description: That site's metrics and alerts no longer arrive here. Check its Prometheus and the network.
+      runbook: docs/runbook.md#ckptmonsiteunreachable
+  - alert: CkptmonScansStopped
+    expr: |-
+      time() - ckptmon_last_scan_timestamp_seconds
+        > ignoring (folder) group_left () (3 * ckptmon_rescan_interval_seconds + 300)
+      unless ignoring (mode) ckptmon_watch_mode{mode="absent"} == 1
+    for: 5m
+    labels:
+      severity: critical
+    annotations:
+      summary: Scans of {{ .Labels.folder }} have stopped at {{ or .Labels.site .Labels.instance }}
+      description: 'New checkpoints there go unseen. The usual cause is a hung network mount: try to list the folder.'
+      runbook: docs/runbook.md#ckptmonscansstopped
+  - alert: CkptmonFolderAbsent
+    expr: ckptmon_watch_mode{mode="absent"} == 1
+    for: 10m
+    labels:
+      severity: warning
+    annotations:
+      summary: The watched folder {{ .Labels.folder }} is absent at {{ or .Labels.site .Labels.instance }}
+      description: It is not made yet, or was moved or unmounted. The log's `watching` event has the path and the reason.
+      runbook: docs/runbook.md#ckptmonfolderabsent
+  - alert: CkptmonFoldersUnreadable
+    expr: ckptmon_unreadable_folders > 0
+    for: 10m
+    labels:
+      severity: warning
+    annotations:
+      summary: Folders under {{ .Labels.folder }} cannot be listed at {{ or .Labels.site .Labels.instance }}
+      description: Checkpoints in them go unseen. The log's `folder_unreadable` events name them.
+      runbook: docs/runbook.md#ckptmonfoldersunreadable
+  - alert: CkptmonDatabaseAway
+    expr: ckptmon_database_up == 0
+    for: 2m
+    labels:
+      severity: critical
+    annotations:
+      summary: The database is away at {{ or .Labels.site .Labels.instance }}
+      description: Snapshots go on while there is room, but nothing is judged, so no new finding can alert. See the log.
+      runbook: docs/runbook.md#ckptmondatabaseaway
+  - alert: CkptmonBacklog
+    expr: |-
+      min_over_time(ckptmon_backlog_checkpoints[30m]) > 0
+      and (
+        ckptmon_backlog_checkpoints - ckptmon_backlog_checkpoints offset 30m >= 3
+        or
+        ckptmon_backlog_checkpoints >= ckptmon_backlog_checkpoints offset 30m
+          and increase(ckptmon_diff_duration_seconds_count[30m]) == 0
+      )
+    for: 5m
+    labels:
+      severity: warning
+    annotations:
+      summary: Comparisons are falling behind at {{ or .Labels.site .Labels.instance }}
+      description: For half an hour the queue has grown or stood still, so findings come late. Check threads and read_rate.
+      runbook: docs/runbook.md#ckptmonbacklog
+  - alert: CkptmonSnapshotDiskLow
+    expr: ckptmon_snapshot_room_bytes < ckptmon_snapshot_bytes / 4
+    for: 15m
+    labels:
+      severity: warning
+    annotations:
+      summary: Snapshots are running out of room at {{ or .Labels.site .Labels.instance }}
+      description: They have taken over 80% of what they may. Free some of the state folder's disk, or raise snapshots.budget.
+      runbook: docs/runbook.md#ckptmonsnapshotdisklow
+  - alert: CkptmonWebhookFailing
+    expr: increase(ckptmon_webhook_failures_total[15m]) > 0
+    for: 1m
+    labels:
+      severity: warning
+    annotations:
+      summary: Calls of the webhook fail at {{ or .Labels.site .Labels.instance }}
+      description: 'Someone may not have heard of a finding: run `ckptmon findings`. The log''s `webhook_failed` events say why.'
+      runbook: docs/runbook.md#ckptmonwebhookfailing
