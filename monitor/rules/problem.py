@@ -13,3 +13,5 @@ class Problem:
     """Tells apart states of one rule that can hold at the same time."""
     worsened: bool = False
     """It has spread, so an acknowledgement of it as it was no longer covers it."""
+    continued: bool = False
+    """The last checkpoint's event goes on. That is no new finding, but this checkpoint is not good either."""

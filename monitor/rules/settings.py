@@ -23,7 +23,7 @@ class CriticalTensorRule(TensorRule):
 
 
 class SpikeRule(TensorRule):
-    factor: float = Field(5.0, gt=1, description="How many times the largest recent update, overall.")
+    factor: float = Field(4.0, gt=1, description="How many times the largest recent update, overall.")
     tensor_factor: float = Field(10.0, gt=1, description="The same, in one tensor.")
 
 

@@ -21,9 +21,12 @@ def usual_interval(times: Sequence[float]) -> float | None:
 
 
 def patience(times: Sequence[float], rule: OverdueRule) -> float | None:
-    """How long after the last save the next is overdue. A pause that the stream has lately made is no alarm."""
+    """How long after the last save the next is overdue.
+
+    A pause that the stream has lately made twice is a habit. A single one may have been a crash, and excuses no second.
+    """
     usual = usual_interval(times)
-    return None if usual is None else max(rule.factor * usual, 1.5 * max(_gaps(times)), 60 * rule.min_minutes)
+    return None if usual is None else max(rule.factor * usual, 1.5 * sorted(_gaps(times))[-2], 60 * rule.min_minutes)
 
 
 def overdue(silence: float, times: Sequence[float], last: str) -> Problem:

@@ -104,6 +104,6 @@ def stalled(repeats: int, rule: StallRule) -> Iterator[Problem]:
         yield Problem("stalled", f"{repeats + 1} checkpoints in a row have exactly the same weights")
 
 
-def rollback(same_as: str | None) -> Iterator[Problem]:
+def rollback(same_as: str | None, continued: bool = False) -> Iterator[Problem]:
     if same_as:
-        yield Problem("rollback", f"the weights are exactly those of {same_as}", lasting=False)
+        yield Problem("rollback", f"the weights are exactly those of {same_as}", lasting=False, continued=continued)
