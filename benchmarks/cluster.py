@@ -23,6 +23,7 @@ from monitor.cluster import Cluster
 from monitor.diff.pieces import PIECE, Method, Piece, Span, cut, on_threads
 from monitor.diff.tensor import Contiguous
 
+_TINY_PIECES = 20_000
 # Without an explicit host, Dask finds its own address through an outside one, and serves HTTP on every address.
 _SERVE = """
 import asyncio, sys
@@ -81,7 +82,7 @@ class LoopbackCluster:
             process.wait()
 
 
-def make_pieces(folder, count=16, repeats=64):
+def make_pieces(folder, count=16, repeats=16):
     """Two cached bfloat16 files, gone through several times."""
     random, dtype = np.random.default_rng(0), np.dtype(ml_dtypes.bfloat16)
     sources = []
@@ -122,7 +123,7 @@ def main():
         cluster.start(workers=1)
         remote, results = timed(Cluster(cluster.address), pieces)
         assert results == expected
-        here, scheduler, growth = coordination(cluster, pieces[0], count)
+        here, scheduler, growth = coordination(cluster, pieces[0], _TINY_PIECES)
         with Client(cluster.address, set_as_default=False) as client:
             tasks = client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks))
     traffic = len(pickle.dumps(pieces[:16])) / 16 + len(pickle.dumps(results[:16])) / 16
@@ -133,7 +134,7 @@ def main():
     print(f"| A piece on one Dask worker thread | {remote * 1e3:.2f} ms ({remote / local:.2f} times) |")
     print(f"| CPU a piece in ckptmon; in the scheduler | {here * 1e3:.3f} ms; {scheduler * 1e3:.3f} ms |")
     print(f"| A piece and its result, pickled | {traffic:.0f} bytes, for {4 * PIECE >> 20} MiB read |")
-    print(f"| Scheduler's growth over {count:,} pieces | {growth / 2**20:.0f} MiB, with {tasks} tasks left |")
+    print(f"| Scheduler's growth over {_TINY_PIECES:,} pieces | {growth / 2**20:.0f} MiB, with {tasks} tasks left |")
     print(f"\nProjection, not measured: two bfloat16 checkpoints of 1 TB each are {count:,} pieces.\n")
     print("| Worker threads | Time | Storage must deliver | Limit |\n|---|---|---|---|")
     for threads in (1, 8, 32, 128):

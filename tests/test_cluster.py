@@ -21,7 +21,7 @@ from distributed import Client
 import monitor
 from benchmarks.cluster import LoopbackCluster
 from monitor.api import open_checkpoint
-from monitor.cluster import Cluster, on_cluster
+from monitor.cluster import Cluster, _code_digest, on_cluster
 from monitor.diff.compare import Effort, compare
 from monitor.diff.pieces import PIECE, Method, Piece, Span, run_piece
 from monitor.diff.sketch import SketchSpec
@@ -32,6 +32,7 @@ from tests.support.daemon import save, weights
 
 HERE = Path("/proc/self/cwd")
 """One path that leads each process to its own folder, as a local disk does on each machine."""
+FAILURES = "distributed.scheduler.allowed-failures"
 needs_proc = pytest.mark.skipif(not HERE.exists(), reason="there is no /proc")
 
 
@@ -57,6 +58,11 @@ def pieces_of(path, count, length=8):
 
 def locally(pieces):
     return [run_piece(piece) for piece in pieces]
+
+
+def on_workers(cluster, code):
+    with Client(cluster.address, set_as_default=False) as client:
+        client.run(exec, code, {})
 
 
 def test_results_equal_the_local_ones(cluster, tmp_path):
@@ -207,11 +213,11 @@ def test_the_daemon_waits_for_a_cluster_that_works_and_catches_up(daemon, tmp_pa
             list(results)
 
 
-def test_no_workers_and_workers_with_other_code(tmp_path):
+def test_no_workers_and_unfit_workers(tmp_path):
     pieces, code = pieces_of(tmp_path / "w", 2), tmp_path / "code"
     without = "import sys; sys.modules['monitor'] = None"
     with closing(LoopbackCluster(tmp_path / "cluster")) as odd:
-        odd.start(workers=0, prelude=without)
+        odd.start(workers=0, prelude=f"{without}; import dask; dask.config.set({{'{FAILURES}': 0}})")
         with pytest.raises(Away, match="has no workers"):
             list(Cluster(odd.address, patience=1)(pieces))
 
@@ -222,10 +228,20 @@ def test_no_workers_and_workers_with_other_code(tmp_path):
         shutil.copytree(Path(monitor.__file__).parent, code / "monitor")
         with (code / "monitor/diff/sums.py").open("a") as file:
             file.write("CHANGED = True\n")
-        with Client(odd.address, set_as_default=False) as client:
-            client.run(exec, f"import sys; del sys.modules['monitor']; sys.path.insert(0, {str(code)!r})", {})
+        on_workers(odd, f"import sys; del sys.modules['monitor']; sys.path.insert(0, {str(code)!r})")
         with pytest.raises(Away, match="another version of ckptmon"):
             list(Cluster(odd.address)(pieces))
+
+        lacks_extra = "c.run_piece = lambda _: e.import_extra('absent', 'keras', 'w')"
+        same_version = f"c._code_digest = lambda: {_code_digest()!r}"
+        on_workers(odd, f"import monitor.cluster as c, monitor.errors as e; {same_version}; {lacks_extra}")
+        with pytest.raises(Away, match=r"cannot read what can be read here.*`keras` extra"):
+            list(Cluster(odd.address)(pieces))
+
+        # A task that the scheduler gives up on, since it ends its workers, is run here.
+        on_workers(odd, "import os, monitor.cluster as c; c.run_piece = lambda _: os._exit(1)")
+        assert list(Cluster(odd.address)(pieces[:1])) == locally(pieces[:1])
+        assert odd.workers[0].wait(30) == 1
 
 
 @pytest.mark.parametrize("address", ["", "127.0.0.1", "127.0.0.1:x", "http://127.0.0.1:8787", "inproc://a/1/1", "[::1"])
