@@ -34,9 +34,16 @@ _MAGNITUDE, _INFINITY = 0x7FFFFFFF, 0x7F800000
 _TINY_SQUARES = 1e-24  # below this, squares that underflowed could matter to their sum
 
 # Reassociation lets sums vectorise. The other fast-math flags would assume that there is no NaN.
-_compiled = njit(nogil=True, cache=True, fastmath={"reassoc", "contract"}, error_model="numpy")
+_OPTIONS = {"nogil": True, "fastmath": {"reassoc", "contract"}, "error_model": "numpy"}
 # Inlined into a caller whose dtype codes are constants, so that no branch on them is left in a loop.
-_inlined = njit(fastmath={"reassoc", "contract"}, error_model="numpy", forceinline=True)
+_inlined = njit(forceinline=True, **_OPTIONS)
+
+
+def _compiled(function: Callable[..., Any]) -> Any:
+    try:
+        return njit(cache=True, **_OPTIONS)(function)
+    except RuntimeError:  # numba has no folder that it may write to
+        return njit(**_OPTIONS)(function)
 
 
 @intrinsic
