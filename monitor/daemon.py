@@ -167,21 +167,21 @@ class _Daemon:
             (self._upkeep.sweep, min(5, self._settings.rescan_seconds)),
             (self._deliver, 1 if self._settings.webhook else 60),
             (self._upkeep.retain, 3600),
+            (self._snapshots.expire, 3600),
         ]
         for chore, seconds in chores:
             scheduler.add_job(self._on_call(chore), "interval", seconds=seconds, next_run_time=datetime.now(UTC))
-        scheduler.add_job(self._on_call(self._snapshots.tend, needs_database=False), "interval", seconds=30)
         scheduler.start()
         stack.callback(scheduler.shutdown, wait=False)
 
-    def _on_call(self, chore: Callable[[], None], needs_database: bool = True) -> Callable[[], None]:
+    def _on_call(self, chore: Callable[[], None]) -> Callable[[], None]:
         called = threading.Event()
 
         def serve() -> None:
             while called.wait():
                 called.clear()
                 try:
-                    if self._ready or not needs_database:
+                    if self._ready:
                         chore()
                 except Away:
                     pass  # ckptmon_database_up tells, and the next call tries again
@@ -214,7 +214,7 @@ class _Daemon:
                 raise away
             if self._once and backfilled and self._ready:
                 self._upkeep.judge_rounds(now_or_never=True)
-                for chore in (self._upkeep.sweep, self._upkeep.retain, self._deliver):
+                for chore in (self._upkeep.sweep, self._upkeep.retain, self._snapshots.expire, self._deliver):
                     chore()
                 return
 
@@ -226,8 +226,6 @@ class _Daemon:
         self._surveyors.close()
         self._readers.close()
         self._lanes.join(_STOP_SECONDS)
-        if not self._once:
-            self._snapshots.tend()  # the machine may be about to restart
 
     def _overview(self) -> Overview:
         if not self._ready:

@@ -21,9 +21,10 @@ from monitor.diff.files import Pace, open_regular
 from monitor.errors import Changed, from_os_error
 from monitor.settings import SnapshotSettings
 from monitor.text import size_text
+from monitor.watch.system import has_holes
 from monitor.watch.version import Stamp, stamp
 
-_PENDING, _RECORDED, _SYNCED = "pending.json", "recorded.json", "synced"
+_PENDING, _RECORDED = "pending.json", "recorded.json"
 _FICLONE = 0x40049409
 _BLOCK = 8 << 20
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -39,7 +40,6 @@ class _Held:
     size: int
     taken_at: float
     recorded: bool = False
-    synced: bool = False
 
 
 def _boot() -> str:
@@ -59,16 +59,15 @@ class Snapshots:
         """Remove what a crash left half made. Returns each unrecorded snapshot's token and job, oldest first."""
         pending = []
         for place in sorted(self._folder.iterdir()):
-            recorded, synced = (place / _RECORDED).exists(), (place / _SYNCED).exists()
+            recorded = (place / _RECORDED).exists()
             try:
                 manifest = json.loads((place / (_RECORDED if recorded else _PENDING)).read_bytes())
             except (OSError, ValueError):
                 manifest = None
-            # After a power cut, a copy that had not reached the disk may read as zeros.
-            if manifest is None or not (synced or manifest["boot"] == self._boot):
+            if manifest is None or not (manifest["boot"] == self._boot or _survived(place / "files", manifest["size"])):
                 shutil.rmtree(place, ignore_errors=True)
                 continue
-            self._held[place.name] = _Held(manifest["stream"], manifest["size"], manifest["taken_at"], recorded, synced)
+            self._held[place.name] = _Held(manifest["stream"], manifest["size"], manifest["taken_at"], recorded)
             pending += [] if recorded else [(place.name, manifest["job"])]
         return pending
 
@@ -124,20 +123,12 @@ class Snapshots:
                 (self._folder / token / manifest).unlink()
         shutil.rmtree(self._folder / token, ignore_errors=True)
 
-    def tend(self) -> None:
-        """Drop expired snapshots, and flush the others. Most are released before they would cost a write."""
+    def expire(self) -> None:
+        oldest = time.time() - self._settings.keep_days * 86_400
         with self._lock:
-            snapshots = list(self._held.items())
-        for token, held in snapshots:
-            place = self._folder / token
-            if held.recorded and time.time() - held.taken_at > self._settings.keep_days * 86_400:
-                self.release(token)
-            elif not held.synced and any(place.glob("*.json")):
-                with suppress(OSError):  # released meanwhile
-                    for path in place.rglob("*"):
-                        _flush(path)
-                    (place / _SYNCED).touch()
-                    held.synced = True
+            expired = [token for token, held in self._held.items() if held.recorded and held.taken_at < oldest]
+        for token in expired:
+            self.release(token)
 
     @property
     def size(self) -> int:
@@ -158,12 +149,10 @@ class Snapshots:
         return min(room, settings.budget - sum(held.size for held in self._held.values()))
 
 
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+def _survived(files: Path, size: int) -> bool:
+    """Copies are not flushed, as most go within minutes. What a power cut takes shows as a short file or a hole."""
+    paths = [path for path in files.rglob("*") if path.is_file()]
+    return sum(path.stat().st_size for path in paths) == size and not any(has_holes(str(path)) for path in paths)
 
 
 def _copy(source: Path, target: Path, expected: Stamp, pace: Pace) -> None:

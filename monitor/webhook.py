@@ -42,7 +42,9 @@ class Webhook:
             is_past = row.created_at - row.occurred_at > self._hold
             if is_past and self._url and is_catching_up(row):
                 continue  # a later checkpoint may yet close it
-            is_over = is_past and (row.resolved_at is not None or row.cause != findings.HOLDS or _has_finished(row))
+            is_over = is_past and (
+                row.resolved_at is not None or row.cause != findings.HOLDS or row.quiet_at < time.time()
+            )
             if self._url is None or is_over or time.time() - row.created_at > _STALE:
                 silent.append(row)
             else:
@@ -71,10 +73,6 @@ class Webhook:
             return isinstance(error, HTTPError) and error.code in _REFUSES_THIS_ONE
         self._pause = 0
         return True
-
-
-def _has_finished(row: Record) -> bool:
-    return row.quiet_at is not None and row.quiet_at < time.time()
 
 
 def _payload(site: str, batch: Sequence[Record]) -> dict[str, object]:

@@ -247,7 +247,7 @@ class Intake:
             overwritten=self._overwritten(waiting),
         )
         try:
-            if young and any(map(has_holes, files)):
+            if young and not waiting.doubtful and any(map(has_holes, files)):
                 return self._doubt(waiting, started)
             parts = self._camera.survey(job) if young or self._needs_copy(waiting) else ()
             if parts and self._needs_copy(waiting) and version.size < self._camera.large:
@@ -257,7 +257,8 @@ class Intake:
             self._wake.set()
             return None
         except CheckpointError as error:
-            if young and not isinstance(error, Unsupported):
+            if young and not waiting.doubtful and not isinstance(error, Unsupported):
+                waiting.closed = version.path == files[0] and any(self._notes(waiting))
                 return self._doubt(waiting, started)
             job, parts = replace(job, failure=Failure.of(error)), ()
         self.ledger.mark_taken(waiting.candidate)

@@ -2,6 +2,7 @@
 
 import errno
 import logging
+import stat
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -18,7 +19,7 @@ _RETRY_EVENTS = 600.0
 class Lookout:
     def __init__(self, name: str, scanner: Scanner, use_events: bool, wake: Callable[[], None], state: Path) -> None:
         self._name, self._scanner, self._use_events = name, scanner, use_events
-        self.listener = Listener(scanner.root, wake, state)
+        self.listener = Listener(scanner.root, wake, state, scanner.is_named)
         self.mode = ""
         self.same_clock = True
         self._identity: tuple[int, int] | None = None
@@ -33,8 +34,8 @@ class Lookout:
     def check_root(self) -> bool:
         """True where the folder is new to us or has been replaced, so that all of it must be listed."""
         try:
-            status = (self._scanner.root / ".").stat()
-            if not self._scanner.root.is_dir():
+            status = self._scanner.root.stat()
+            if not stat.S_ISDIR(status.st_mode):
                 raise NotADirectoryError(errno.ENOTDIR, "Not a directory")
         except OSError as error:
             self.listener.stop()

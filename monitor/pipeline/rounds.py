@@ -56,6 +56,10 @@ class _Round:
     def federation_id(self) -> int:
         return int(self.local.federation_id)
 
+    @property
+    def occurred_at(self) -> float:
+        return float(max(row.occurred_at for row in self.rows.values()))
+
 
 def judge(connection: Connection, local: Record, folder: Folder, number: int) -> list[tuple[str, Problem]]:
     """Judge a round, or what has come late to one. Returns the new findings with their streams."""
@@ -107,7 +111,12 @@ def _stream_of(this: _Round, client: str | None, row: Record | None) -> Record:
     local = this.local
     name = f"{local.home}/global" if client is None else f"{local.home}/clients/{client}"
     columns = {key: getattr(local, key) for key in ("folder", "home", "standing", "federation_id")}
-    return streams.create(this.connection, local.site, name, client=client, **columns)
+    stream = streams.create(this.connection, local.site, name, client=client, **columns)
+    # It has no new file to keep it from counting as finished, so the round does that.
+    silence = this.folder.finished_after_hours * 3600
+    quiet_at = max(this.occurred_at + silence, stream.quiet_at or 0)
+    streams.change(this.connection, stream.id, quiet_at=quiet_at, shown_until=max(quiet_at, time.time() + silence))
+    return stream
 
 
 def _apply(this: _Round, verdict: Verdict, step: Record | None) -> list[tuple[str, Problem]]:
@@ -116,7 +125,6 @@ def _apply(this: _Round, verdict: Verdict, step: Record | None) -> list[tuple[st
     # A late file says nothing of the rounds after its own.
     passed = [row for row in known if (row.client, row.rule) in verdict.clean and row.step <= this.number]
     findings.close(connection, passed, "passed")
-    occurred_at = max(row.occurred_at for row in this.rows.values())
     flags: dict[str | None, list[str]] = {client: [] for client in verdict.clients}
     raised = []
     for client, rule, text in verdict.findings:
@@ -126,7 +134,7 @@ def _apply(this: _Round, verdict: Verdict, step: Record | None) -> list[tuple[st
         row = step if client is None else this.rows.get(client)
         stream = _stream_of(this, client, row)
         where = f"Round {this.number}" if client is None else f"Client {client}, round {this.number}"
-        at = Occasion(stream.id, row.checkpoint_id if row else None, this.number, occurred_at)
+        at = Occasion(stream.id, row.checkpoint_id if row else None, this.number, this.occurred_at)
         mine = [each for each in known if each.client == client]
         new = findings.raise_new(connection, at, [Problem(rule, f"{where}: {text}.")], mine, rules)
         raised += [(stream.name, problem) for problem in new]

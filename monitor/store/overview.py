@@ -24,9 +24,7 @@ class Overview:
 def overview(connection: Connection, site: str) -> Overview:
     now, s, f = time.time(), stream.c, finding.c
     shown = (s.site == site) & (s.shown_until > now)
-    # A stream that a round's verdict made for an absent client has no times of its own.
-    timeless = (s.site == site) & s.shown_until.is_(None)
-    is_open = f.resolved_at.is_(None) & (s.quiet_at.is_(None) | (s.quiet_at > now))
+    is_open = f.resolved_at.is_(None) & (s.quiet_at > now)
     unacknowledged = f.resolution.is_distinct_from(ACKNOWLEDGED)
     findings = (
         select(
@@ -37,7 +35,7 @@ def overview(connection: Connection, site: str) -> Overview:
             func.max(case((unacknowledged, f.occurred_at))).label("last"),
         )
         .join_from(stream, finding)
-        .where(shown | timeless)
+        .where(shown)
         .group_by(s.name, f.rule, f.severity)
     )
     rounds = (

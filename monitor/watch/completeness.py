@@ -10,6 +10,7 @@ from monitor.watch.version import Version
 
 _AFTER_CLOSE = 0.1
 _AFTER_LAST_PART = 0.3
+_AFTER_INVALID_CLOSE = 5.0
 _SECOND = 10**9
 
 
@@ -35,6 +36,8 @@ class Waiting:
     half_replaced: bool = False
     doubtful: bool = False
     """Its structure is invalid or it has holes, as an unfinished file would."""
+    closed: bool = False
+    """It is one file, and we heard its writer leave it invalid."""
     look_again: float = 0
 
 
@@ -51,7 +54,7 @@ def rest_needed(waiting: Waiting, notes: Sequence[Note | None], patience: Patien
     if waiting.half_replaced or any(note and note.writing for note in notes):
         return patience.open_write
     if waiting.doubtful:
-        return patience.doubtful
+        return min(patience.doubtful, _AFTER_INVALID_CLOSE) if waiting.closed else patience.doubtful
     if any(notes):
         return min(patience.quiet, _AFTER_CLOSE if len(notes) == 1 else _AFTER_LAST_PART)
     return patience.quiet

@@ -51,7 +51,9 @@ class News:
 
 
 class Listener(events.FileSystemEventHandler):
-    def __init__(self, root: Path, wake: Callable[[], None], ignored: Path) -> None:
+    def __init__(self, root: Path, wake: Callable[[], None], ignored: Path, is_named: Callable[[str], bool]) -> None:
+        self._is_named = is_named
+        self._real_root = str(root)
         self._root, self._wake, self._ignored = str(root), wake, f"{ignored}/"
         self._lock = threading.Lock()
         self._notes: dict[str, Note] = {}
@@ -65,10 +67,11 @@ class Listener(events.FileSystemEventHandler):
     def start(self) -> None:
         """Raises OSError where the system has no watches left."""
         self.stop()
+        self._real_root = os.path.realpath(self._root)  # a watch on a link would hear only of the link
         self._observer = Observer()
         try:
             self._observer.start()
-            self._observer.schedule(self, self._root, recursive=True, event_filter=_WANTED)
+            self._observer.schedule(self, self._real_root, recursive=True, event_filter=_WANTED)
         except OSError:
             self.stop()
             raise
@@ -78,7 +81,7 @@ class Listener(events.FileSystemEventHandler):
         probe = Observer()
         try:
             probe.start()
-            probe.schedule(events.FileSystemEventHandler(), self._root, event_filter=[events.DirDeletedEvent])
+            probe.schedule(events.FileSystemEventHandler(), self._real_root, event_filter=[events.DirDeletedEvent])
         except OSError:
             return False
         finally:
@@ -117,11 +120,14 @@ class Listener(events.FileSystemEventHandler):
     def dispatch(self, event: events.FileSystemEvent) -> None:
         try:
             with self._lock:
-                worth_a_look = self._take(event, os.fsdecode(event.src_path), os.fsdecode(event.dest_path))
+                worth_a_look = self._take(event, self._as_given(event.src_path), self._as_given(event.dest_path))
             if worth_a_look:
                 self._wake()
         except Exception:  # one exception would end watchdog's dispatching for good
             logs.event("event_failed", logging.ERROR, traceback=True)
+
+    def _as_given(self, path: str | bytes) -> str:
+        return os.fsdecode(path).replace(self._real_root, self._root, 1)
 
     def _take(self, event: events.FileSystemEvent, source: str, target: str) -> bool:
         if source.startswith(self._ignored):
@@ -136,12 +142,12 @@ class Listener(events.FileSystemEventHandler):
             return True
         if isinstance(event, events.FileMovedEvent):
             self._notes.pop(source, None)
-            if may_be_part(source.rpartition("/")[2]):
+            if may_be_part(source.rpartition("/")[2]) or self._is_named(source):
                 self._news.renamed.add(source)
                 self._news.folders.add(source.rpartition("/")[0])
         path = target or source
         folder, _, name = path.rpartition("/")
-        if not may_be_part(name):
+        if not (may_be_part(name) or self._is_named(path)):
             return bool(self._news.renamed)
         note = self._notes.setdefault(path, Note(time.monotonic()))
         if not isinstance(event, events.FileAttribEvent) and (note.writing or event.event_type != "closed"):

@@ -12,6 +12,7 @@ from enum import IntEnum
 from monitor.watch.numbers import Number, Role, numbers_in
 
 _ALIAS = re.compile(r"(?<![a-z])(?:last|latest|best|final|newest|current)(?![a-z])", re.IGNORECASE)
+_ALIAS_FOLDER = re.compile(rf"(?:checkpoint|ckpt|model|weights|[-_ ]|{_ALIAS.pattern})+", re.IGNORECASE)
 _TEMPORARY = re.compile(
     r"(?<![a-z])(?:tmp(?![a-z])|temp(?![a-z]|[-_=]?\d)|(?:part|partial|incomplete|staging)$)|^tmp\w{6,8}$",
     re.IGNORECASE,
@@ -68,8 +69,12 @@ def guess(root: str, folders: Sequence[str], stem: str | None) -> Place:
         _template(part, numbers[i], ordering.get(i, [])) if i in ordering or i == own else part
         for i, part in enumerate(parts)
     ]
-    place = Place("/".join([root, *names]), home="/".join([root, *names[: min(ordering, default=max(last, 0))]]))
-    if aliases := [word.lower() for word in _ALIAS.findall("/".join(parts[own:]))]:
+    depth = min(ordering, default=len(folders))
+    place = Place("/".join([root, *names]), home="/".join([root, *names[:depth]]))
+    # A folder such as final_experiment names a run; only one like best_model is an alias.
+    telling = parts[depth : len(folders)]
+    telling += [part for part in folders[-1:] if _ALIAS_FOLDER.fullmatch(part)] + ([] if stem is None else [stem])
+    if aliases := [word.lower() for word in _ALIAS.findall("/".join(telling))]:
         place = replace(place, standing=Standing.BEST if "best" in aliases else Standing.LAST)
     if at is None:
         return replace(place, standing=max(place.standing, Standing.PLAIN))

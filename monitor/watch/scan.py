@@ -1,6 +1,7 @@
 """Listing a watched folder: the checkpoints in it, and why everything else is none. Opens no file."""
 
 import os
+import re
 import stat
 import unicodedata
 from collections.abc import Iterator
@@ -49,6 +50,8 @@ class Scanner:
     def __init__(self, root: Path, name: str, grouping: Grouping, state_folder: Path | None = None) -> None:
         self.root, self._name, self._grouping = root, name, grouping
         self._state_folder = state_folder and os.path.realpath(state_folder)
+        given = filter(None, (grouping.pattern, grouping.federation.global_pattern, grouping.federation.client_pattern))
+        self._suffixes = tuple(re.split(r"[*?}]", pattern)[-1].lower() for pattern in given if pattern[-1] not in "*?/")
         # Rescans meet the same names again and again.
         self._places: dict[tuple[Parts, str], Place | str] = {}
         self._older_places: dict[tuple[Parts, str], Place | str] = {}
@@ -88,7 +91,9 @@ class Scanner:
         except OSError as error:
             return Listing(folder, error=error)
         entries, skipped = layout.arrange({name: item.modified_ns for name, item in stamps.items()})
-        listing.skipped.update(skipped)
+        named = [name for name in skipped if not layout.may_be_part(name)]
+        entries += [Entry(name, name, (name,)) for name in named]
+        listing.skipped.update({name: reason for name, reason in skipped.items() if name not in named})
         for entry in entries:
             found_at = self._candidate(folder, entry, tuple(stamps[name] for name in entry.members))
             if isinstance(found_at, str):
@@ -104,6 +109,10 @@ class Scanner:
         found = [self._candidate(folder, entry, ()) for entry in layout.arrange({name: 0})[0]]
         return found[0] if found and isinstance(found[0], Candidate) else None
 
+    def is_named(self, path: str) -> bool:
+        """Whether a pattern spells out this file's extension, which need then be none of the usual ones."""
+        return path.lower().endswith(self._suffixes) and bool(self._by_pattern([os.path.relpath(path, self.root)]))
+
     def exists(self, version: Version) -> bool:
         return os.path.lexists(version.entry_path)
 
@@ -111,7 +120,7 @@ class Scanner:
         """A file's stamp, a reason to skip it, or None for a folder to enter."""
         try:
             is_link, is_folder = item.is_symlink(), item.is_dir()
-            if not is_folder and not layout.may_be_part(item.name):
+            if not is_folder and not (layout.may_be_part(item.name) or self.is_named(item.path)):
                 return "not a checkpoint's file name"
             status = None if is_folder else item.stat()
         except OSError as error:

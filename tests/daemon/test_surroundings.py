@@ -315,3 +315,26 @@ def test_sizes_over_4_gib(daemons, postgres):
         daemon.once()
         assert daemon.sql("select step, size_bytes from checkpoint_history") == [(5_000_000_000, total)]
         assert daemon.sql("select nan_elements from tensor_history") == [(1,)]
+
+
+def test_a_root_that_is_a_link_is_heard(daemons):
+    daemon = daemons(config="rescan_seconds = 3600")
+    daemon.paths = [daemon.root.with_name("current")]
+    daemon.paths[0].symlink_to(daemon.root)
+    daemon.start()
+    path = step_file(daemon.paths[0] / "run", 1)
+    assert daemon.wait_sql("select path from checkpoint_history") == [(str(path),)]
+
+
+@pytest.mark.parametrize("lost_its_data", [False, True])
+def test_snapshots_after_a_reboot(daemon, lost_its_data):
+    path = step_file(daemon.root, 1, size=10_000)
+    daemon.once()
+    (manifest,) = daemon.state.glob("snapshots/*/recorded.json")
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"boot": "another"}))
+    for size in (4096, path.stat().st_size) if lost_its_data else ():
+        os.truncate(manifest.parent / "files" / path.name, size)
+    path.unlink()
+    step_file(daemon.root, 2, size=10_000)
+    daemon.once()
+    assert (daemon.pairs()[-1], daemon.findings()) == ((None if lost_its_data else 1, 2), [])

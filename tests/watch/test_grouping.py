@@ -139,6 +139,24 @@ def test_a_pattern_overrides_the_guess(tmp_path):
     assert streams(tmp_path, [], pattern="a/v{step}.pt") == {"w": [1, 2]}
 
 
+def test_a_pattern_admits_any_extension(tmp_path):
+    assert streams(tmp_path, ["s1.pkl", "s2.pkl", "s2.json"], pattern="s{step}.pkl") == {"w": [1, 2]}
+    assert streams(tmp_path, [], pattern="s{step}.*") == {}
+
+
+@pytest.mark.parametrize(
+    ("copy", "standing"),
+    [("r/model.safetensors", 1), ("r/final/model.safetensors", 2), ("r/best_model/net.pt", 3), ("r/last.ckpt", 2)],
+)
+def test_a_copy_can_find_its_original(tmp_path, copy, standing):
+    other, original = (c.place for c in scan(tmp_path, [copy, "r/checkpoint-5/model.safetensors"])[0])
+    assert (other.standing, original.standing, original.home in other.homes) == (standing, 0, True)
+
+
+def test_a_run_is_no_alias_for_a_word_in_its_name(tmp_path):
+    assert scan(tmp_path, ["best_guess/model.safetensors"])[0][0].place.standing == 1
+
+
 def test_include_and_exclude(tmp_path):
     paths = ["a/step-1.pt", "a/ema-1.pt", "b/step-1.pt"]
     assert set(streams(tmp_path, paths, include="a", exclude=["ema*"])) == {"w/a/step-N"}
