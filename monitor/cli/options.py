@@ -19,14 +19,19 @@ def finite(value: float | None) -> float | None:
 
 Json = Annotated[bool, typer.Option("--json", help="Print only JSON.")]
 Threads = Annotated[int | None, typer.Option(min=1, help="Threads to read with. [default: the usable cores, up to 8]")]
+# readable=False: the parser's own test ignores the capability that lets the systemd unit read private files.
 Config = Annotated[
-    Path | None, typer.Option("-c", "--config", envvar="CKPTMON_CONFIG", metavar="FILE", help="A TOML configuration.")
+    Path | None,
+    typer.Option(
+        "-c", "--config", envvar="CKPTMON_CONFIG", metavar="FILE", readable=False, help="A TOML configuration."
+    ),
 ]
 Db = Annotated[
     str | None, typer.Option(metavar="URL", help="A SQLite file or a postgresql:// URL. [default: in the state folder]")
 ]
 StateDir = Annotated[
-    Path | None, typer.Option(metavar="DIR", help="The daemon's own folder. [default: ~/.local/state/ckptmon]")
+    Path | None,
+    typer.Option(metavar="DIR", readable=False, help="The daemon's own folder. [default: ~/.local/state/ckptmon]"),
 ]
 Scheduler = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Compare on this Dask scheduler's workers.")]
 Subtree = Annotated[str | None, typer.Option(metavar="KEY", help="Take the weights under this dotted key.")]

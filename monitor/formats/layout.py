@@ -10,7 +10,7 @@ _SUFFIX = re.compile(
     re.IGNORECASE,
 )
 _INDEX = re.compile(r"(.+)\.(safetensors|bin|pt|pth)\.index(\.\w+)?\.json$", re.IGNORECASE)
-_SHARD = re.compile(r"(.+?)[-_.]\d+-of-\d+\.(safetensors|bin|pt|pth)$", re.IGNORECASE)
+_SHARD = re.compile(r"(.+?)[-_.]\d+-of-\d+\.(safetensors|bin|pt|pth|gguf)$", re.IGNORECASE)
 _NOT_WEIGHTS = re.compile(
     r"(?<![a-z])(?:optimi[sz]ers?|optim|opt_states?|(?:lr_?)?scheduler|(?:grad_?)?scaler|rng|random_states?"
     r"|training_args|trainer_state|sampler|data_?loader|tokenizer|custom_checkpoint|extra_state|replay_buffer)(?![a-z])",
@@ -90,6 +90,9 @@ def arrange(modified: Mapping[str, int]) -> tuple[list[Entry], dict[str, str]]:
             shards = [entry.name for entry in entries if entry.name.endswith(f".{suffix}") and not entry.multipart]
             shards = [name for name in shards if not is_training_state(name)]
             entries = [entry for entry in entries if entry.name not in shards]
+        if suffix.lower() == "gguf":  # its first part is its index
+            entries.append(Entry(shards[0], stem, tuple(shards), multipart=True))
+            continue
         members = (*([index] if index else []), *shards)
         entries.append(Entry(index or f"{stem}.{suffix}.index.json", stem, members, multipart=True))
     if chunks := [name for name in skipped if name.endswith(".distcp")]:

@@ -11,6 +11,8 @@ class Problem:
     """A state, which is one finding for as long as it holds. Otherwise a one-off event."""
     subject: str = ""
     """Tells apart states of one rule that can hold at the same time."""
+    covers: tuple[str, ...] = ()
+    """Lesser subjects that it hides. Their findings stay as they are."""
     worsened: bool = False
     """It has spread, so an acknowledgement of it as it was no longer covers it."""
     continued: bool = False

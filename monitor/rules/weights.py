@@ -35,6 +35,7 @@ def non_finite(diffs: Sequence[TensorDiff], rule: TensorRule) -> Iterator[Proble
         "non_finite",
         message,
         subject="nan" if nans else "inf",
+        covers=("inf",),
         worsened=hit[0].nonfinite_changes > 0 and is_new(hit[0]),
     )
 

@@ -1,5 +1,6 @@
 """Connections, transactions and migrations, alike on SQLite and Postgres."""
 
+import os
 import sqlite3
 import threading
 from collections.abc import Iterator
@@ -102,7 +103,7 @@ class Database:
 
     def require_current(self) -> None:
         """For commands that only look: they neither create a database nor migrate one under a running daemon."""
-        if not self._is_sqlite or Path(str(self.url.database)).exists():
+        if not self._is_sqlite or _is_there(Path(str(self.url.database))):
             with self.reading() as connection:
                 if revision := self._revision(connection):
                     if revision != REVISIONS[-1]:
@@ -122,6 +123,19 @@ class Database:
 
     def close(self) -> None:
         self._engine.dispose()
+
+
+def _is_there(file: Path) -> bool:
+    """Even a reader of a write-ahead log must be able to write beside it, unless the daemon is running."""
+    try:
+        file.open("rb").close()
+        if not (file.with_name(f"{file.name}-shm").exists() or os.access(file.parent, os.W_OK)):
+            raise PermissionError
+    except PermissionError:
+        raise UserError(f"{file}: permission denied; run this command as the daemon's user.") from None
+    except OSError:
+        return False
+    return True
 
 
 def _prepare_sqlite(connection: sqlite3.Connection, _: object) -> None:

@@ -76,8 +76,9 @@ def settle(
     connection: Connection, known: Sequence[Record], judged: Collection[str], problems: Sequence[Problem]
 ) -> None:
     """Close the states of the `judged` rules that no longer hold."""
-    still = {problem.rule for problem in problems}
-    close(connection, [row for row in known if row.lasting and row.rule in judged and row.rule not in still], "passed")
+    still = {(problem.rule, subject) for problem in problems for subject in (problem.subject, *problem.covers)}
+    states = [row for row in known if row.lasting and row.rule in judged]
+    close(connection, [row for row in states if (row.rule, row.subject) not in still], "passed")
 
 
 def move_on(connection: Connection, known: Sequence[Record]) -> None:

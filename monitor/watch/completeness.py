@@ -64,7 +64,7 @@ def is_half_replaced(version: Version, saved_before: bool) -> bool:
     """Whether a second save is under way beneath the first one's index, which writers replace last."""
     index = next((item for item in version.stamps if item.name == version.entry), None)
     parts = [item.modified_ns for item in version.stamps if item is not index]
-    if index is None or len(parts) < 2:
+    if index is None or len(parts) < 2 or not index.name.lower().endswith((".json", ".metadata")):
         return False
     # A copy made file by file has its index among its shards too, but all within moments.
     return min(parts) <= index.modified_ns < max(parts) - (0 if saved_before else _SECOND)

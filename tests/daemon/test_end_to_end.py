@@ -7,7 +7,7 @@ import subprocess
 import numpy as np
 import pytest
 
-from tests.support.commands import ckptmon_json, program
+from tests.support.commands import CKPTMON, ckptmon_json, program
 from tests.support.daemon import save, weights
 from tests.support.postgres import PASSWORD
 
@@ -149,3 +149,20 @@ def test_discover_changes_nothing(daemon):
     ]
     assert [item["path"] for item in found["skipped"]] == ["checkpoint-5/optimizer.pt"]
     assert not daemon.state.exists()
+
+
+def test_nan_passes_while_a_mask_stays(daemon):
+    for step in (1, 2, 3):
+        extra = {"mask": np.float32([-np.inf]), "w": np.float32([np.nan if step == 2 else 1])}
+        save(daemon.root / f"step-{step}.safetensors", weights(step) | extra)
+    daemon.once()
+    assert daemon.sql("select step, resolved_at is null from finding_history order by 1") == [(1, True), (2, False)]
+
+
+def test_another_users_history_is_refused_in_one_line(daemon):
+    daemon.once()
+    daemon.state.chmod(0)
+    bound = ["setpriv", "--bounding-set=-dac_override,-dac_read_search"] if os.geteuid() == 0 else []
+    done = subprocess.run([*bound, *CKPTMON, "status", *daemon.options()], capture_output=True, text=True)
+    daemon.state.chmod(0o700)
+    assert (done.returncode, done.stderr.count("\n"), "the daemon's user" in done.stderr) == (2, 1, True)

@@ -40,6 +40,7 @@ def streams(root, paths, **grouping):
         ("resnet50_9.pth.tar", "resnet50_10.pth.tar", [9, 10]),
         ("tiny-step5-Q8_0.gguf", "tiny-step10-Q8_0.gguf", [5, 10]),
         ("tiny-5-Q8_0.gguf", "tiny-10-Q8_0.gguf", [5, 10]),
+        ("step5-00001-of-00002.gguf", "step10-00001-of-00003.gguf", [5, 10]),
         ("stage1.pth", "stage2.pth", [1, 2]),
         ("9.pt", "10.pt", [9, 10]),
         ("000900/model.pt", "001000/model.pt", [900, 1000]),
