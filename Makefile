@@ -13,7 +13,7 @@ run: .venv/.run
 
 test: .venv/.test
 	$(BIN)/python -m compileall -q monitor
-	$(BIN)/pytest -n 3 $(ARGS)
+	$(BIN)/pytest -n 3 --dist loadfile $(ARGS)
 
 demo: .venv/.run
 	$(BIN)/ckptmon demo $(ARGS)

@@ -128,8 +128,9 @@ class Database:
 def _is_there(file: Path) -> bool:
     """Even a reader of a write-ahead log must be able to write beside it, unless the daemon is running."""
     try:
-        file.open("rb").close()
-        if not (file.with_name(f"{file.name}-shm").exists() or os.access(file.parent, os.W_OK)):
+        file.stat()
+        can_share = file.with_name(f"{file.name}-shm").exists() or os.access(file.parent, os.W_OK)
+        if not (can_share and os.access(file, os.R_OK)):
             raise PermissionError
     except PermissionError:
         raise UserError(f"{file}: permission denied; run this command as the daemon's user.") from None
