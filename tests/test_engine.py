@@ -1,7 +1,9 @@
 """The diff semantics, held against a plain float64 reference on both paths."""
 
 import math
+import os
 import pickle
+from dataclasses import replace
 
 import ml_dtypes
 import numpy as np
@@ -10,10 +12,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from monitor import DiffKind, TensorDiffEngine, TensorSnapshot
+from monitor import CheckpointError, DiffKind, TensorDiffEngine, TensorSnapshot
 from monitor.diff.compare import Effort, compare, overall
 from monitor.diff.pieces import PIECE, run_piece
-from monitor.diff.tensor import InMemory, Tensor
+from monitor.diff.results import as_dict
+from monitor.diff.tensor import CHUNK, Contiguous, InMemory, Tensor
 
 NAN, INF = math.nan, math.inf
 COMPILED, EXACT = Effort(compile_from=0), Effort(compile_from=1 << 62)
@@ -166,6 +169,26 @@ def test_a_tensor_of_several_pieces(effort, scale):
     new = old * np.float32(1.001)
     new[-5] = NAN
     assert_like_reference(old, new, effort)
+
+
+@pytest.mark.parametrize("fingerprint", [False, True])
+def test_the_compiled_pass_reads_files_itself(tmp_path, fingerprint):
+    values = np.random.default_rng(0).standard_normal(PIECE + CHUNK + 77, np.float32)
+    arrays, stored = (values.astype(np.float16), values * np.float32(1.01)), []
+    for side, array in enumerate(arrays):
+        (path := tmp_path / str(side)).write_bytes(b"odd" + array.tobytes())
+        stored.append({"w": replace(tensors(w=array)["w"], source=Contiguous(str(path), 3, array.dtype))})
+    for old, in_memory in ((stored[0], tensors(w=arrays[0])), ({}, {})):
+        found = compare(old, stored[1], effort=COMPILED, fingerprint=fingerprint)
+        wanted = compare(in_memory, tensors(w=arrays[1]), effort=EXACT, fingerprint=fingerprint)
+        assert found.fingerprint == wanted.fingerprint
+        figures = [
+            {k: v for k, v in as_dict(c.diffs[0]).items() if isinstance(v, int | float)} for c in (found, wanted)
+        ]
+        assert figures[0] == pytest.approx(figures[1], rel=1e-6)
+    os.truncate(path, path.stat().st_size - 1)
+    with pytest.raises(CheckpointError, match="changed while"):
+        compare(*stored, effort=COMPILED, fingerprint=fingerprint)
 
 
 def test_results_do_not_depend_on_the_executor():

@@ -48,18 +48,21 @@ class Files:
     """What one thread holds open for one piece of work."""
 
     def __init__(self, bytes_per_second: float | None = None) -> None:
-        self._pace = Pace(bytes_per_second)
+        self.pace = Pace(bytes_per_second)
         self._descriptors: dict[str, int] = {}
         self._resources: dict[Hashable, Any] = {}
 
+    def descriptor(self, path: str) -> int:
+        """The least recently used is closed, so one stays valid while another is fetched."""
+        descriptor = self._descriptors.pop(path) if path in self._descriptors else open_regular(path)
+        self._descriptors[path] = descriptor
+        if len(self._descriptors) > _MOST_OPEN:
+            os.close(self._descriptors.pop(next(iter(self._descriptors))))
+        return descriptor
+
     def read_into(self, path: str, offset: int, out: memoryview) -> None:
         """Fill the byte buffer `out`. Readers check sizes first, so a short read means that the file was cut."""
-        descriptor = self._descriptors.get(path)
-        if descriptor is None:
-            if len(self._descriptors) >= _MOST_OPEN:
-                os.close(self._descriptors.pop(next(iter(self._descriptors))))
-            descriptor = self._descriptors[path] = open_regular(path)
-        done = 0
+        descriptor, done = self.descriptor(path), 0
         while done < len(out):
             try:
                 size = os.preadv(descriptor, [out[done:]], offset + done)
@@ -68,7 +71,7 @@ class Files:
             if not size:
                 raise Changed(path)
             done += size
-        self._pace.spend(done)
+        self.pace.spend(done)
 
     def resource(self, key: Hashable, create: Callable[[], _Resource]) -> _Resource:
         """State that a source keeps between reads, such as a decompressor. The least recently used is closed."""

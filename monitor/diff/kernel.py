@@ -17,6 +17,11 @@ from numba.extending import intrinsic
 from monitor.diff.sums import Sums, cosine_of
 from monitor.diff.tensor import Array
 
+Place = tuple[int, int]
+"""A file descriptor and an offset."""
+IN_BUFFER: Place = (-1, 0)
+
+_pread = types.ExternalFunction("pread", types.intp(types.intc, types.uintp, types.intp, types.int64))
 _BLOCK = 4096
 _F32, _BF16, _F16, _INT8, _UINT8, _E4M3, _E5M2, _TABLE = range(8)
 _CODES = {
@@ -168,31 +173,47 @@ def _add_carefully(old: Array, new: Array, threshold: float, totals: Array) -> N
         totals[_DOT] += before * after
 
 
+@_inlined
+def _add(old: Array, new: Array, codes: tuple[int, int], tables: Array, threshold: float, totals: Array) -> None:
+    finite = np.empty((2, _BLOCK + 16), np.float32)
+    below = _bits(np.float32(threshold))
+    below -= _from_bits(below) > threshold
+    awkward = False
+    for start in range(0, len(new), _BLOCK):
+        before, after = old[start : start + _BLOCK], new[start : start + _BLOCK]
+        # Non-finite values come in runs, so after one such block the first try would be wasted.
+        if not awkward and _add_quickly(before, after, codes, tables, below, totals):
+            continue
+        aside = _set_aside_nonfinite(before, after, codes, tables, finite, totals)
+        awkward = aside > 0
+        finite_before, finite_after = finite[0, : len(after)], finite[1, : len(after)]
+        if aside < len(after) and not _add_quickly(finite_before, finite_after, (_F32, _F32), tables, below, totals):
+            _add_carefully(finite_before, finite_after, threshold, totals)
+
+
+@_inlined
+def _fill(out: Array, place: Place, start: int) -> bool:
+    descriptor, offset = place
+    if descriptor < 0:
+        return True
+    return bool(_pread(np.intc(descriptor), out.ctypes.data, out.nbytes, offset + start * out.itemsize) == out.nbytes)
+
+
 @cache
-def _adder(old_code: int, new_code: int) -> Callable[[Array, Array, Array, float, Array], None]:
+def _pass(old_code: int, new_code: int) -> Any:
     """The pass for one pair of dtypes. It is compiled on first use and then kept in numba's cache."""
 
-    def add(old: Array, new: Array, tables: Array, threshold: float, totals: Array) -> None:
-        codes = (old_code, new_code)
-        finite = np.empty((2, _BLOCK + 16), np.float32)
-        below = _bits(np.float32(threshold))
-        below -= _from_bits(below) > threshold
-        awkward = False
-        for start in range(0, len(new), _BLOCK):
-            before, after = old[start : start + _BLOCK], new[start : start + _BLOCK]
-            # Non-finite values come in runs, so after one such block the first try would be wasted.
-            if not awkward and _add_quickly(before, after, codes, tables, below, totals):
-                continue
-            aside = _set_aside_nonfinite(before, after, codes, tables, finite, totals)
-            awkward = aside > 0
-            finite_before, finite_after = finite[0, : len(after)], finite[1, : len(after)]
-            if aside < len(after) and not _add_quickly(
-                finite_before, finite_after, (_F32, _F32), tables, below, totals
-            ):
-                _add_carefully(finite_before, finite_after, threshold, totals)
+    def run(
+        old: Array, new: Array, places: tuple[Place, Place], count: int, tables: Array, threshold: float, totals: Array
+    ) -> bool:
+        for start in range(0, count, len(new)):
+            before, after = old[: count - start], new[: count - start]
+            if not (_fill(after, places[1], start) and _fill(before, places[0], start)):
+                return False
+            _add(before, after, (old_code, new_code), tables, threshold, totals)
+        return True
 
-    compiled: Callable[[Array, Array, Array, float, Array], None] = _compiled(add)
-    return compiled
+    return _compiled(run)
 
 
 @cache
@@ -206,21 +227,28 @@ def _decoding(old: np.dtype[Any], new: np.dtype[Any]) -> tuple[int, int, Array] 
     return _CODES.get(old.name, _TABLE), _CODES.get(new.name, _TABLE), tables
 
 
-def compare_quickly(old: Array, new: Array, threshold: float) -> Sums | None:
-    """Statistics of two flat arrays of one length, which is not 0. None for dtypes that need the exact path."""
+def compare_quickly(
+    old: Array, new: Array, threshold: float, places: tuple[Place, Place] = (IN_BUFFER, IN_BUFFER), count: int = 0
+) -> Sums | None:
+    """Statistics of two flat arrays of one length, which is not 0. None for dtypes that need the exact path.
+
+    With `places`, the arrays are buffers through which `count` elements are read from files. Threads that come back
+    to Python for each read lose a fifth of their time waiting for one another. None, too, where a read falls short.
+    """
     decoding = _decoding(old.dtype, new.dtype)
     if decoding is None:
         return None
     old_code, new_code, tables = decoding
-    totals = np.zeros(10)
+    totals, count = np.zeros(10), count or len(new)
     before, after = old.view(_STORED_AS[old.itemsize]), new.view(_STORED_AS[new.itemsize])
-    _adder(old_code, new_code)(before, after, tables, float(threshold), totals)
+    if not _pass(old_code, new_code)(before, after, places, count, tables, float(threshold), totals):
+        return None
     changed, largest, gaps, gap2, old2, new2, dot, nans, infs, nonfinite = totals.tolist()
     return Sums(
-        len(new),
+        count,
         int(changed + nonfinite),
         largest,
-        gaps / len(new),
+        gaps / count,
         math.sqrt(gap2),
         math.sqrt(old2),
         math.sqrt(new2),

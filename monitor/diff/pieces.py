@@ -14,9 +14,9 @@ from monitor.diff.exact import compare_exactly
 from monitor.diff.files import Files
 from monitor.diff.sketch import SKETCH_SIZE, SketchSpec, sketch_chunk
 from monitor.diff.sums import Sums, merge
-from monitor.diff.tensor import CHUNK, Array, Source
+from monitor.diff.tensor import CHUNK, Array, Contiguous, Source
 
-PIECE = 8 * CHUNK
+PIECE = 16 * CHUNK
 SPAN_COST = 4096
 """What starting on a tensor costs, in elements."""
 
@@ -86,47 +86,72 @@ def cut(tensors: Iterable[Span], method: Method) -> list[Piece]:
     return [*pieces, Piece(tuple(bundle), method)] if bundle else pieces
 
 
-def _read(files: Files, source: Source, start: int, count: int, side: int) -> Array:
+def _buffer(source: Source, count: int, side: int) -> Array:
     if not hasattr(_buffers, "sides"):
         # Vector loads that straddle cache lines take twice as long, so the buffers start on one.
         size = 2 * CHUNK * np.dtype(np.complex128).itemsize
         room = np.empty(size + _CACHE_LINE, np.uint8)
         _buffers.sides = room[-room.ctypes.data % _CACHE_LINE :][:size].reshape(2, -1)
-    out: Array = _buffers.sides[side, : count * source.dtype.itemsize].view(source.dtype)
-    source.read(files, start, out)
+    out: Array = _buffers.sides[side, : min(count, CHUNK) * source.dtype.itemsize].view(source.dtype)
     return out
 
 
-def _comparer(method: Method) -> Callable[[Array, Array, float], Sums]:
-    if not method.compiled:
-        return compare_exactly
-    from monitor.diff.kernel import compare_quickly
+def _buffers_for(span: Span, count: int) -> tuple[Array, Array]:
+    new = _buffer(span.new, count, 0)
+    return new if span.old is None else _buffer(span.old, count, 1), new
 
-    return lambda old, new, threshold: compare_quickly(old, new, threshold) or compare_exactly(old, new, threshold)
+
+def _straight_from_files(files: Files, span: Span, start: int, count: int, method: Method) -> Sums | None:
+    """The compiled pass reads plain data by itself. None where it cannot, or fails; the usual way then says why."""
+    if not (method.compiled and isinstance(span.new, Contiguous) and isinstance(span.old, Contiguous | None)):
+        return None
+    from monitor.diff.kernel import IN_BUFFER, compare_quickly
+
+    sides = span.old, span.new
+    old, new = ((files.descriptor(s.path), s.offset + start * s.dtype.itemsize) if s else IN_BUFFER for s in sides)
+    sums = compare_quickly(*_buffers_for(span, count), method.threshold, (old, new), count)
+    if sums:
+        files.pace.spend(sum(count * side.dtype.itemsize for side in sides if side))
+    return sums
+
+
+def _through_sources(files: Files, span: Span, start: int, count: int, method: Method) -> Sums:
+    old, new = _buffers_for(span, count)
+    span.new.read(files, start, new)
+    if span.old is not None:
+        span.old.read(files, start, old)
+    if method.compiled:
+        from monitor.diff.kernel import compare_quickly
+
+        if sums := compare_quickly(old, new, method.threshold):
+            return sums
+    return compare_exactly(old, new, method.threshold)
+
+
+def _run_span(files: Files, span: Span, method: Method, sketch: Array) -> tuple[Sums, int]:
+    spec = method.sketch if span.sketched else None
+    needs_each_chunk = method.fingerprint or spec or method.bytes_per_second
+    if not needs_each_chunk and (sums := _straight_from_files(files, span, span.start, span.stop - span.start, method)):
+        return sums, 0
+    parts, digest = [], 0
+    for start in range(span.start, span.stop, CHUNK):
+        chunk = files, span, start, min(CHUNK, span.stop - start), method
+        parts.append(_straight_from_files(*chunk) or _through_sources(*chunk))
+        old, new = _buffers_for(span, span.stop - start)
+        if method.fingerprint:
+            # Seeded by position and added up, so that the way a tensor was cut does not show.
+            digest += xxh3_64_intdigest(new.view(np.uint8).data, start)
+        if spec:
+            with np.errstate(all="ignore"):
+                sketch += sketch_chunk(spec, span.name, start, None if spec.deltas else old, new, method.compiled)
+    return merge(parts), digest
 
 
 def run_piece(piece: Piece) -> PieceResult:
-    method, compare = piece.method, _comparer(piece.method)
-    sums, digests = [], []
-    spec, sketch = method.sketch, np.zeros(SKETCH_SIZE)
+    method, sketch = piece.method, np.zeros(SKETCH_SIZE)
     with Files(method.bytes_per_second) as files:
-        for span in piece.spans:
-            parts, digest = [], 0
-            for start in range(span.start, span.stop, CHUNK):
-                count = min(CHUNK, span.stop - start)
-                new = _read(files, span.new, start, count, 0)
-                if method.fingerprint:
-                    # Seeded by position and added up, so that the way a tensor was cut does not show.
-                    digest += xxh3_64_intdigest(new.view(np.uint8).data, start)
-                old = new if span.old is None else _read(files, span.old, start, count, 1)
-                parts.append(compare(old, new, method.threshold))
-                if spec and span.sketched:
-                    base = None if spec.deltas else old
-                    with np.errstate(all="ignore"):
-                        sketch += sketch_chunk(spec, span.name, start, base, new, method.compiled)
-            sums.append(merge(parts))
-            digests.append(digest)
-    return PieceResult(tuple(sums), tuple(digests), sketch if spec else None)
+        sums, digests = zip(*(_run_span(files, span, method, sketch) for span in piece.spans), strict=True)
+    return PieceResult(sums, digests, sketch if method.sketch else None)
 
 
 def default_threads() -> int:
