@@ -49,22 +49,32 @@ def small():
 def large():
     with fresh() as daemon:
         daemon.start()
-        staged, times = daemon.root.parent / "staged", []
-        for step in range(1, 9):
-            path = write_model(staged, ["bfloat16"], GIB, step).rename(daemon.root / f"step-{step}.safetensors")
+        staged, spare, times = daemon.root.parent / "staged", daemon.root.parent / "spare", []
+
+        def timed_copy():
+            took = seconds(lambda: command("cp", staged, spare))
+            spare.unlink()
+            return took
+
+        for step in range(1, 13):
+            write_model(staged, ["bfloat16"], GIB, step)
+            # A virtual machine's first touch of a page is slow. After one copy, cp and the daemon both get used ones.
+            timed_copy()
+            copy = timed_copy()
+            path = staged.rename(daemon.root / f"step-{step}.safetensors")
             ours = seconds(lambda step=step: wait_rows(daemon, step))
             if step > 1:
-                time.sleep(1)  # the spent snapshot is being deleted
+                daemon.wait(lambda: len(list(daemon.state.glob("snapshots/*"))) == 1)
                 before = path.with_name(f"step-{step - 1}.safetensors")
-                copy = seconds(lambda path=path: command("cp", path, staged))
-                staged.unlink()
-                (diff,) = medians(lambda before=before, path=path: diff_checkpoints(before, path), repeats=1)
+                (diff,) = medians(lambda before=before, path=path: diff_checkpoints(before, path), repeats=3)
                 times.append((ours, copy, diff))
                 before.unlink()
             os.sync()
         ours, copy, diff = map(median, zip(*times, strict=True))
         parts = f"{ours:.2f} s against {copy:.2f} s and {diff:.2f} s"
         report("a 1 GiB save to its row", f"{ours / (copy + diff):.2f} times `cp` plus the warm diff ({parts})")
+        spread = [f"{min(each):.2f} to {max(each):.2f} s" for each in list(zip(*times, strict=True))[:2]]
+        report("the range of those saves; of `cp`", "; ".join(spread))
         sizes = sum(process.memory_info().rss for process in family(daemon)) / MIB
         report("memory of the daemon and its readers then", f"{sizes:.0f} MiB")
 

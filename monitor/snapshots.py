@@ -4,10 +4,7 @@ A snapshot is a folder with `files/` and a manifest, which is written last. The 
 checkpoint is in the database yet, so that after a crash nothing is lost and nothing is recorded twice.
 """
 
-import errno
-import fcntl
 import json
-import os
 import shutil
 import threading
 import time
@@ -17,17 +14,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from uuid import uuid4
 
-from monitor.diff.files import Pace, open_regular
-from monitor.errors import Changed, from_os_error
+from monitor.copying import copy
+from monitor.diff.files import Pace
 from monitor.settings import SnapshotSettings
 from monitor.text import size_text
 from monitor.watch.system import has_holes
-from monitor.watch.version import Stamp, stamp
+from monitor.watch.version import Stamp
 
 _PENDING, _RECORDED = "pending.json", "recorded.json"
-_FICLONE = 0x40049409
-_BLOCK = 8 << 20
-_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class NoRoom(Exception):
@@ -47,7 +41,8 @@ def _boot() -> str:
 
 
 class Snapshots:
-    def __init__(self, folder: Path, settings: SnapshotSettings, bytes_per_second: float | None = None) -> None:
+    def __init__(self, folder: Path, settings: SnapshotSettings, bytes_per_second: float | None, threads: int) -> None:
+        self._in_parallel = threads > 1 and not bytes_per_second
         self._folder, self._settings, self.bytes_per_second = folder, settings, bytes_per_second
         self._lock = threading.Lock()
         self._held: dict[str, _Held] = {}
@@ -82,7 +77,7 @@ class Snapshots:
         try:
             pace = Pace(self.bytes_per_second)
             for part in parts:
-                _copy(Path(folder, part.name), self.files(token) / part.name, part, pace)
+                copy(Path(folder, part.name), self.files(token) / part.name, part, pace, self._in_parallel)
             manifest = {"boot": self._boot, "stream": stream, "size": held.size, "taken_at": held.taken_at, "job": job}
             (self._folder / token / _PENDING).write_text(json.dumps(manifest))
         except BaseException as error:
@@ -153,29 +148,3 @@ def _survived(files: Path, size: int) -> bool:
     """Copies are not flushed, as most go within minutes. What a power cut takes shows as a short file or a hole."""
     paths = [path for path in files.rglob("*") if path.is_file()]
     return sum(path.stat().st_size for path in paths) == size and not any(has_holes(str(path)) for path in paths)
-
-
-def _copy(source: Path, target: Path, expected: Stamp, pace: Pace) -> None:
-    """A reflink where there are any. Never a hard link, which would change with an overwrite."""
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with os.fdopen(open_regular(source), "rb", 0) as original, target.open("wb", 0) as copy:
-        try:
-            fcntl.ioctl(copy, _FICLONE, original.fileno())
-        except OSError:
-            _send(source, original.fileno(), copy.fileno(), expected.size, pace)
-        # By descriptor and without the change time, so that a deletion during the copy does not spoil it.
-        if stamp(expected.name, os.fstat(original.fileno()))[:3] != expected[:3]:
-            raise Changed(source)
-
-
-def _send(source: Path, original: int, copy: int, size: int, pace: Pace) -> None:
-    done = 0
-    while done < size:
-        try:
-            sent = os.sendfile(copy, original, done, min(_BLOCK, size - done))
-        except OSError as error:
-            raise error if error.errno in _FULL else from_os_error(source, error) from None
-        if not sent:
-            raise Changed(source)
-        done += sent
-        pace.spend(sent)
