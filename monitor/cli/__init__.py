@@ -6,6 +6,7 @@ import sys
 import typer
 
 from monitor.cli import ack, check, demo, diff, discover, findings, history, inspect, probe, run, status, verify
+from monitor.collector import collect_seldom
 from monitor.errors import UserError
 from monitor.text import printable
 
@@ -49,6 +50,7 @@ def _options(
 
 
 def main() -> None:
+    collect_seldom()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # names and bars must not crash a locale without them
     try:

@@ -92,7 +92,7 @@ def compare(
         if progress:
             progress(done, total)
 
-    diffs = [_result(name, *pair, merge(parts[name])) for name, pair in pairs.items()]
+    diffs = [_result(name, before, after, merge(parts[name])) for name, (before, after) in pairs.items()]
     if renamed:
         diffs = [_noted(diff, f"was {renamed[diff.name]}") if diff.name in renamed else diff for diff in diffs]
     for name in old.keys() - new.keys() - set(renamed.values()):

@@ -19,7 +19,7 @@ from monitor.diff.tensor import Array
 
 Place = tuple[int, int]
 """A file descriptor and an offset."""
-IN_BUFFER: Place = (-1, 0)
+_IN_BUFFER: Place = (-1, 0)
 
 _pread = types.ExternalFunction("pread", types.intp(types.intc, types.uintp, types.intp, types.int64))
 _BLOCK = 4096
@@ -228,7 +228,7 @@ def _decoding(old: np.dtype[Any], new: np.dtype[Any]) -> tuple[int, int, Array] 
 
 
 def compare_quickly(
-    old: Array, new: Array, threshold: float, places: tuple[Place, Place] = (IN_BUFFER, IN_BUFFER), count: int = 0
+    old: Array, new: Array, threshold: float, places: tuple[Place | None, Place | None] = (None, None), count: int = 0
 ) -> Sums | None:
     """Statistics of two flat arrays of one length, which is not 0. None for dtypes that need the exact path.
 
@@ -241,7 +241,8 @@ def compare_quickly(
     old_code, new_code, tables = decoding
     totals, count = np.zeros(10), count or len(new)
     before, after = old.view(_STORED_AS[old.itemsize]), new.view(_STORED_AS[new.itemsize])
-    if not _pass(old_code, new_code)(before, after, places, count, tables, float(threshold), totals):
+    sources = places[0] or _IN_BUFFER, places[1] or _IN_BUFFER
+    if not _pass(old_code, new_code)(before, after, sources, count, tables, float(threshold), totals):
         return None
     changed, largest, gaps, gap2, old2, new2, dot, nans, infs, nonfinite = totals.tolist()
     return Sums(

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
 
 _WRAPPERS = re.compile(r"(?:^|(?<=\.))(?:module|_orig_mod)\.")
+_LAYER = re.compile(r"(.+?)/vars/\d+$|((?:.*?[./])??\d+)[./]|(.+)[./]")
 _BUFFERS = re.compile(
     r"(?:running|moving)_(?:mean|var|variance)\b|num_batches_tracked|batch_normalization.*/vars/[23]$"
 )
@@ -13,7 +14,7 @@ _BUFFERS = re.compile(
 
 def bare(name: str) -> str:
     """The name without what DataParallel and torch.compile put into it."""
-    return _WRAPPERS.sub("", name)
+    return _WRAPPERS.sub("", name) if "module." in name or "_orig_mod." in name else name
 
 
 def rewrapped(old: Collection[str], new: Collection[str]) -> dict[str, str]:
@@ -43,5 +44,5 @@ def matches(name: str, patterns: Iterable[str]) -> bool:
 def layer_of(name: str) -> str:
     """The numbered block that a tensor is in (`model.layers.3`), or else its module."""
     name = bare(name)
-    found = re.match(r"(.+?)/vars/\d+$|((?:.*?[./])??\d+)[./]|(.+)[./]", name)
+    found = _LAYER.match(name)
     return found[found.lastindex or 0] if found else name

@@ -5,7 +5,8 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
@@ -21,7 +22,6 @@ SPAN_COST = 4096
 """What starting on a tensor costs, in elements."""
 
 _CACHE_LINE = 64
-_buffers = threading.local()
 
 
 class Span(NamedTuple):
@@ -68,16 +68,19 @@ Executor = Callable[[Sequence[Piece]], Iterable[PieceResult]]
 """Runs `run_piece` on each piece, anywhere, and yields the results in the pieces' order."""
 
 
+def _split(whole: Span) -> list[Span]:
+    if whole.stop <= PIECE or whole.new.sequential or (whole.old is not None and whole.old.sequential):
+        return [whole] if whole.stop else []
+    return [whole._replace(start=at, stop=min(at + PIECE, whole.stop)) for at in range(0, whole.stop, PIECE)]
+
+
 def cut(tensors: Iterable[Span], method: Method) -> list[Piece]:
     """Split large tensors and bundle small ones. The cuts do not depend on the executor, so neither do results."""
     pieces: list[Piece] = []
     bundle: list[Span] = []
     cost = 0
     for whole in tensors:
-        sequential = whole.new.sequential or (whole.old is not None and whole.old.sequential)
-        stride = max(whole.stop, 1) if sequential else PIECE
-        for start in range(0, whole.stop, stride):
-            span = Span(whole.name, whole.old, whole.new, start, min(start + stride, whole.stop), whole.sketched)
+        for span in _split(whole):
             bundle.append(span)
             cost += span.cost
             if cost >= PIECE:
@@ -86,46 +89,57 @@ def cut(tensors: Iterable[Span], method: Method) -> list[Piece]:
     return [*pieces, Piece(tuple(bundle), method)] if bundle else pieces
 
 
-def _buffer(source: Source, count: int, side: int) -> Array:
-    if not hasattr(_buffers, "sides"):
+class _Buffers(threading.local):
+    """Each thread's room for a chunk of either side."""
+
+    def __init__(self) -> None:
         # Vector loads that straddle cache lines take twice as long, so the buffers start on one.
         size = 2 * CHUNK * np.dtype(np.complex128).itemsize
         room = np.empty(size + _CACHE_LINE, np.uint8)
-        _buffers.sides = room[-room.ctypes.data % _CACHE_LINE :][:size].reshape(2, -1)
-    out: Array = _buffers.sides[side, : min(count, CHUNK) * source.dtype.itemsize].view(source.dtype)
-    return out
+        self._sides = room[-room.ctypes.data % _CACHE_LINE :][:size].reshape(2, -1)
+        self._of = lru_cache(16)(self._shaped)
+
+    def for_span(self, span: Span, count: int) -> tuple[Array, Array]:
+        return self._of(span.old.dtype if span.old else None, span.new.dtype, min(count, CHUNK))
+
+    def _shaped(self, old: np.dtype[Any] | None, new: np.dtype[Any], count: int) -> tuple[Array, Array]:
+        after = self._sides[0, : count * new.itemsize].view(new)
+        return after if old is None else self._sides[1, : count * old.itemsize].view(old), after
 
 
-def _buffers_for(span: Span, count: int) -> tuple[Array, Array]:
-    new = _buffer(span.new, count, 0)
-    return new if span.old is None else _buffer(span.old, count, 1), new
+_buffers = _Buffers()
+
+
+@cache
+def _compiled_pass() -> Callable[..., Sums | None]:
+    from monitor.diff.kernel import compare_quickly
+
+    return compare_quickly
+
+
+def _place(files: Files, source: Contiguous | None, start: int) -> tuple[int, int] | None:
+    return source and (files.descriptor(source.path), source.offset + start * source.dtype.itemsize)
 
 
 def _straight_from_files(files: Files, span: Span, start: int, count: int, method: Method) -> Sums | None:
     """The compiled pass reads plain data by itself. None where it cannot, or fails; the usual way then says why."""
-    if not (method.compiled and isinstance(span.new, Contiguous) and isinstance(span.old, Contiguous | None)):
+    old, new = span.old, span.new
+    if not (method.compiled and isinstance(new, Contiguous) and (old is None or isinstance(old, Contiguous))):
         return None
-    from monitor.diff.kernel import IN_BUFFER, compare_quickly
-
-    sides = span.old, span.new
-    old, new = ((files.descriptor(s.path), s.offset + start * s.dtype.itemsize) if s else IN_BUFFER for s in sides)
-    sums = compare_quickly(*_buffers_for(span, count), method.threshold, (old, new), count)
+    places = _place(files, old, start), _place(files, new, start)
+    sums = _compiled_pass()(*_buffers.for_span(span, count), method.threshold, places, count)
     if sums:
-        files.pace.spend(sum(count * side.dtype.itemsize for side in sides if side))
+        files.pace.spend(count * (new.dtype.itemsize + (old.dtype.itemsize if old else 0)))
     return sums
 
 
 def _through_sources(files: Files, span: Span, start: int, count: int, method: Method) -> Sums:
-    old, new = _buffers_for(span, count)
+    old, new = _buffers.for_span(span, count)
     span.new.read(files, start, new)
     if span.old is not None:
         span.old.read(files, start, old)
-    if method.compiled:
-        from monitor.diff.kernel import compare_quickly
-
-        if sums := compare_quickly(old, new, method.threshold):
-            return sums
-    return compare_exactly(old, new, method.threshold)
+    quickly = _compiled_pass()(old, new, method.threshold) if method.compiled else None
+    return quickly or compare_exactly(old, new, method.threshold)
 
 
 def _run_span(files: Files, span: Span, method: Method, sketch: Array) -> tuple[Sums, int]:
@@ -137,7 +151,7 @@ def _run_span(files: Files, span: Span, method: Method, sketch: Array) -> tuple[
     for start in range(span.start, span.stop, CHUNK):
         chunk = files, span, start, min(CHUNK, span.stop - start), method
         parts.append(_straight_from_files(*chunk) or _through_sources(*chunk))
-        old, new = _buffers_for(span, span.stop - start)
+        old, new = _buffers.for_span(span, span.stop - start)
         if method.fingerprint:
             # Seeded by position and added up, so that the way a tensor was cut does not show.
             digest += xxh3_64_intdigest(new.view(np.uint8).data, start)
@@ -161,7 +175,10 @@ def default_threads() -> int:
 
 
 def on_threads(pieces: Sequence[Piece], threads: int) -> Iterator[PieceResult]:
-    if threads == 1 or len(pieces) <= 1:
+    spans = sum(len(piece.spans) for piece in pieces)
+    elements = sum(span.stop - span.start for piece in pieces for span in piece.spans)
+    # The work on small tensors is mostly Python's, and threads would only get in each other's way.
+    if threads == 1 or len(pieces) <= 1 or elements < spans * SPAN_COST:
         yield from map(run_piece, pieces)
         return
     with ThreadPoolExecutor(threads, "diff") as pool:

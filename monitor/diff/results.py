@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from enum import StrEnum
+from operator import attrgetter
 from typing import Any
 
 DEFAULT_THRESHOLD = 1e-6
@@ -46,6 +47,13 @@ class TensorDiff:
             return self.kind != DiffKind.UNCHANGED
         # A change that could not be measured might be of any size.
         return self.max_abs_diff is None or self.max_abs_diff > threshold or self.nonfinite_changes > 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Twice as fast as a dataclass's own way, and every result crosses from a reader to the daemon.
+        return type(self), _values_of(self)
+
+
+_values_of = attrgetter(*(field.name for field in fields(TensorDiff)))
 
 
 @dataclass(frozen=True, slots=True)

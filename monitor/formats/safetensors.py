@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from monitor.diff.files import Files
-from monitor.diff.tensor import Contiguous, Source, Tensor
+from monitor.diff.tensor import Contiguous, Tensor
 from monitor.errors import Corrupt
 from monitor.formats import jsontext, limits
 from monitor.formats.checkpoint import Checkpoint, ReadOptions
@@ -59,7 +59,7 @@ def read(region: Region, files: Files, options: ReadOptions) -> Checkpoint:
     metadata = header.pop("__metadata__", None) or {}
     if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
         raise Corrupt(path, "its metadata is not a table of strings", SAVE_AGAIN)
-    tensors = {name: _tensor(path, name, entry, 8 + length) for name, entry in header.items()}
+    tensors = {name: _tensor(region.path, name, entry, 8 + length) for name, entry in header.items()}
     end = 0
     for (start, stop), name in sorted((entry["data_offsets"], name) for name, entry in header.items()):
         if start != end:
@@ -71,26 +71,31 @@ def read(region: Region, files: Files, options: ReadOptions) -> Checkpoint:
     return Checkpoint(path, "safetensors", tensors, (path,), dict(sorted(metadata.items())), stated_step([metadata]))
 
 
+def _is_size(value: object) -> bool:
+    return type(value) is int and 0 <= value < 1 << 63
+
+
 def _sizes(values: object) -> bool:
-    return isinstance(values, list) and all(type(value) is int and 0 <= value < 1 << 63 for value in values)
+    return type(values) is list and all(map(_is_size, values))
 
 
-def _tensor(path: Path, name: str, entry: object, data_start: int) -> Tensor:
+def _tensor(path: str, name: str, entry: object, data_start: int) -> Tensor:
     match entry:
         case {"dtype": str(code), "shape": shape, "data_offsets": [start, stop]} if (
-            _sizes(shape) and _sizes([start, stop]) and start <= stop
+            _sizes(shape) and _is_size(start) and _is_size(stop) and start <= stop
         ):
             limits.DIMENSIONS.check(path, len(shape))
         case _:
             raise Corrupt(path, f"the header's entry for {name} is malformed", SAVE_AGAIN)
-    size = stop - start
-    raw = Contiguous(str(path), data_start + start, OCTET)
+    size, offset = stop - start, data_start + start
     if code not in _DTYPES:
-        return Tensor(name, tuple(shape), code, size, raw, f"the dtype {code} is unknown")
+        return Tensor(name, tuple(shape), code, size, Contiguous(path, offset, OCTET), f"the dtype {code} is unknown")
     dtype, bits = _DTYPES[code]
     if math.prod(shape) * bits != size * 8:
         raise Corrupt(path, f"{name} has {size:,} bytes, which do not fit its shape and dtype", SAVE_AGAIN)
+    if bits >= 8:
+        return Tensor(name, tuple(shape), dtype, size, Contiguous(path, offset, np.dtype(dtype)))
+    raw = Contiguous(path, offset, OCTET)
     if bits == 6:
         return Tensor(name, tuple(shape), dtype, size, raw, "the format does not say how 6-bit values are packed")
-    source: Source = Packed(raw, np.dtype(dtype), 4) if bits == 4 else Contiguous(raw.path, raw.offset, np.dtype(dtype))
-    return Tensor(name, tuple(shape), dtype, size, source)
+    return Tensor(name, tuple(shape), dtype, size, Packed(raw, np.dtype(dtype), 4))

@@ -13,6 +13,7 @@ from importlib import import_module
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
+from monitor.collector import collect_seldom
 from monitor.diff.compare import Progress
 from monitor.errors import UserError
 
@@ -121,6 +122,7 @@ def serve(descriptor: int) -> None:
     threading.Thread(target=_end_with_parent, daemon=True).start()
     with suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:  # noqa: PTH123
         score.write("1000")  # when memory runs out, we go before a trainer does
+    collect_seldom()
     import_module("monitor.pipeline.reading")
     channel = Connection(descriptor)
     with suppress(EOFError, ConnectionError):

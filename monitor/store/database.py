@@ -142,6 +142,7 @@ def _is_there(file: Path) -> bool:
 def _prepare_sqlite(connection: sqlite3.Connection, _: object) -> None:
     connection.isolation_level = None  # transactions are begun by `writing`, so that they cover the schema too
     connection.execute("PRAGMA synchronous = NORMAL")
+    connection.execute("PRAGMA cache_size = -8192")  # KiB; the indexes of 100,000 tensor names fit
     connection.execute("PRAGMA journal_size_limit = 67108864")
 
 

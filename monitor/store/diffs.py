@@ -3,15 +3,17 @@
 import json
 from collections.abc import Sequence
 from dataclasses import asdict
+from functools import lru_cache
+from operator import attrgetter
 from typing import Any
 
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection, Table, bindparam, select
 from xxhash import xxh3_64_intdigest
 
 from monitor.diff.compare import Overall
 from monitor.diff.names import layer_of
 from monitor.diff.results import DiffKind, DiffSummary, TensorDiff, as_dict
-from monitor.store.database import Database, upsert
+from monitor.store.database import Database
 from monitor.store.schema import diff, stream, tensor, tensor_diff
 from monitor.text import printable
 
@@ -23,29 +25,41 @@ _KINDS = {
     DiffKind.VALUE_CHANGED: 3,
     DiffKind.UNCHANGED: 4,
 }
-_STATISTICS = [column.name for column in tensor_diff.columns][3:]
+_DESCRIPTION = ("name", "old_shape", "new_shape", "old_dtype", "new_dtype", "note")
+_TENSOR_COLUMNS = ("digest", "name", "layer", *_DESCRIPTION[1:])
+_described = attrgetter(*_DESCRIPTION)
+_statistics = attrgetter(*tensor_diff.columns.keys()[3:])
+_LOOKUP = select(tensor.c.digest, tensor.c.id).where(tensor.c.digest.in_(bindparam("digests", expanding=True)))
 _INSERT_DIFF = diff.insert().returning(diff.c.id)
-_BATCH = 5000
+_BATCH = 25_000  # SQLite takes 32,766 values in a statement
 _MOST_CACHED = 200_000
-
-
-def _described(item: TensorDiff) -> tuple[Any, ...]:
-    return item.name, item.old_shape, item.new_shape, item.old_dtype, item.new_dtype, item.note
 
 
 def _digest(item: TensorDiff) -> int:
     return xxh3_64_intdigest(ascii(_described(item)).encode()) - (1 << 63)
 
 
-def _tensor_row(digest: int, item: TensorDiff) -> dict[str, Any]:
-    texts = {key: getattr(item, key) for key in ("name", "old_dtype", "new_dtype", "note")}
-    texts["layer"] = layer_of(item.name)
-    shapes = {"old_shape": item.old_shape, "new_shape": item.new_shape}
-    return (
-        {"digest": digest}
-        | {key: text and printable(text) for key, text in texts.items()}
-        | {key: None if shape is None else json.dumps(shape) for key, shape in shapes.items()}
-    )
+@lru_cache(1024)
+def _form(*described: Any) -> tuple[str | None, ...]:
+    """Shapes, dtypes and note as they are stored. Most tensors share them with many others."""
+    shapes = (None if shape is None else json.dumps(shape) for shape in described[:2])
+    return *shapes, *(text and printable(text) for text in described[2:])
+
+
+def _tensor_row(digest: int, item: TensorDiff) -> tuple[Any, ...]:
+    return digest, printable(item.name), printable(layer_of(item.name)), *_form(*_described(item)[1:])
+
+
+def _insert_many(
+    connection: Connection, table: Table, columns: Sequence[str], rows: list[tuple[Any, ...]], clause: str = ""
+) -> None:
+    """Past the statement compiler, whose cost for each row would exceed the database's."""
+    marks = ", ".join(["?" if connection.dialect.name == "sqlite" else "%s"] * len(columns))
+    connection.exec_driver_sql(f"INSERT INTO {table.name} ({', '.join(columns)}) VALUES ({marks}) {clause}", rows)
+
+
+def _look_up(connection: Connection, digests: list[int]) -> dict[int, int]:
+    return dict(connection.execute(_LOOKUP, {"digests": digests}).tuples().all())
 
 
 class TensorIds:
@@ -63,12 +77,11 @@ class TensorIds:
         ordered = sorted(unknown)  # one order for all daemons, or two could wait for each other
         for start in range(0, len(ordered), _BATCH):
             batch = ordered[start : start + _BATCH]
-            lookup = select(tensor.c.digest, tensor.c.id).where(tensor.c.digest.in_(batch))
             with self._database.writing() as connection:
-                found = {row.digest: row.id for row in connection.execute(lookup)}
+                found = _look_up(connection, batch)
                 if rows := [_tensor_row(digest, unknown[digest]) for digest in batch if digest not in found]:
-                    connection.execute(upsert(connection, tensor).on_conflict_do_nothing(), rows)
-                    found = {row.digest: row.id for row in connection.execute(lookup)}
+                    _insert_many(connection, tensor, _TENSOR_COLUMNS, rows, "ON CONFLICT DO NOTHING")
+                    found = _look_up(connection, batch)
             ids.update(found)
         return [ids[digest] for digest in digests]
 
@@ -85,14 +98,11 @@ def insert(
     values = links | as_dict(summary) | asdict(overall) | {"pruned": False}
     diff_id = connection.execute(_INSERT_DIFF, values).scalar_one()
     rows = sorted(
-        (diff_id, tensor_id, _KINDS[item.kind], *(getattr(item, name) for name in _STATISTICS))
+        (diff_id, tensor_id, _KINDS[item.kind], *_statistics(item))
         for tensor_id, item in zip(tensor_ids, diffs, strict=True)
     )
     if rows:
-        # Past the statement compiler, whose cost for each row would exceed the database's.
-        marks = ", ".join(["?" if connection.dialect.name == "sqlite" else "%s"] * len(rows[0]))
-        names = ", ".join(tensor_diff.columns.keys())
-        connection.exec_driver_sql(f"INSERT INTO {tensor_diff.name} ({names}) VALUES ({marks})", rows)
+        _insert_many(connection, tensor_diff, tensor_diff.columns.keys(), rows)
 
 
 def delete(connection: Connection, checkpoint_id: int) -> None:
