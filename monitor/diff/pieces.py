@@ -118,7 +118,7 @@ def _compiled_pass() -> Callable[..., Sums | None]:
 
 
 def _place(files: Files, source: Contiguous | None, start: int) -> tuple[int, int] | None:
-    return source and (files.descriptor(source.path), source.offset + start * source.dtype.itemsize)
+    return (files.descriptor(source.path), source.offset + start * source.dtype.itemsize) if source else None
 
 
 def _straight_from_files(files: Files, span: Span, start: int, count: int, method: Method) -> Sums | None:
