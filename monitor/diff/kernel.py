@@ -71,6 +71,7 @@ def _from_half(_context: Any, value: Any) -> Any:
 
 @_inlined
 def _widen(stored: Any, code: int, table: Array) -> Any:
+    """Right for every value but E4M3's NaN, which is quicker to look for apart."""
     if code == _BF16:
         return _from_bits(np.int32(np.uint16(stored) << 16))
     if code == _F16:
@@ -80,12 +81,26 @@ def _widen(stored: Any, code: int, table: Array) -> Any:
     if code == _E5M2:
         return _from_half(np.uint16(np.uint8(stored) << 8))
     if code == _E4M3:
-        # Shifted into a float16, the value is 2**8 too small. All ones is the only NaN.
-        shifted = np.uint16((np.int8(stored) << 7) & 0xBF80)
-        return _from_half(np.uint16(0x7E00) if np.uint16(shifted & 0x3F80) == 0x3F80 else shifted) * np.float32(256)
+        # Shifted into a float16, the value is 2**8 too small.
+        return _from_half(np.uint16((np.int8(stored) << 7) & 0xBF80)) * np.float32(256)
     if code == _TABLE:
         return table[np.uint8(stored)]
     return np.float32(stored)
+
+
+@_inlined
+def _widened_bits(stored: Any, code: int, table: Array) -> Any:
+    if code == _E4M3 and np.uint8(np.uint8(stored) | 0x80) == 0xFF:
+        return np.int32(_MAGNITUDE)
+    return _bits(_widen(stored, code, table))
+
+
+@_inlined
+def _hides_nan(values: Array, code: int) -> bool:
+    largest = np.uint8(0)
+    for i in range(len(values) if code == _E4M3 else 0):
+        largest = max(largest, np.uint8(np.uint8(values[i]) | 0x80))
+    return bool(largest == 0xFF)
 
 
 @_inlined
@@ -99,6 +114,8 @@ def _any_nonzero(values: Array, code: int, table: Array) -> bool:
 @_inlined
 def _add_quickly(old: Array, new: Array, codes: tuple[int, int], tables: Array, below: int, totals: Array) -> bool:
     """Add one block, or return False and add nothing. `below` is the bits of the threshold, rounded down."""
+    if _hides_nan(old, codes[0]) or _hides_nan(new, codes[1]):
+        return False
     gaps = gap2 = old2 = new2 = dot = np.float32(0)
     largest = changed = np.int32(0)
     limit, nearest = np.int32(below), np.uint32(2)
@@ -143,7 +160,7 @@ def _set_aside_nonfinite(
     nans = infs = changes = aside = np.int32(0)
     old_table, new_table, old_out, new_out = tables[0], tables[1], finite[0], finite[1]
     for i in range(len(new)):
-        before, after = _bits(_widen(old[i], codes[0], old_table)), _bits(_widen(new[i], codes[1], new_table))
+        before, after = _widened_bits(old[i], codes[0], old_table), _widened_bits(new[i], codes[1], new_table)
         old_size, new_size = np.int32(before & _MAGNITUDE), np.int32(after & _MAGNITUDE)
         unusable = max(old_size, new_size) >= _INFINITY
         differ = (before != after) & (min(old_size, new_size) <= _INFINITY)
