@@ -20,6 +20,7 @@ from monitor.errors import UserError
 _Request = TypeVar("_Request")
 _Result = TypeVar("_Result")
 _MOST_IDLE = 2
+_START_SECONDS = 120
 # BLAS would start a thread for each core, whatever our own limit.
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
@@ -42,11 +43,14 @@ class _Reader:
                 process_group=0,
             )
         self.channel = Connection(ours.detach())
+        self._started = False
 
     def call(self, task: Callable[..., Any], request: object, timeout: float, on_progress: Callable[[], None]) -> Any:
         try:
             self.channel.send((task, request))
-            while self.channel.poll(timeout):
+            # Loading Python is slow on a busy machine, and is not the file's fault.
+            while self.channel.poll(timeout if self._started else max(timeout, _START_SECONDS)):
+                self._started = True
                 if (message := self.channel.recv()) is not None:
                     return message
                 on_progress()
@@ -126,6 +130,7 @@ def serve(descriptor: int) -> None:
     import_module("monitor.pipeline.reading")
     channel = Connection(descriptor)
     with suppress(EOFError, ConnectionError):
+        channel.send(None)
         while True:
             task, request = channel.recv()
             channel.send(_outcome(task, request, channel))

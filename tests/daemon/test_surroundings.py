@@ -257,7 +257,7 @@ def test_a_file_that_kills_or_hangs_its_reader(daemons, tmp_path, fate):
         f"        os.kill(os.getpid(), {int(fate)})\n"
         "sys.addaudithook(hook)\n"
     )
-    daemon = daemons(config="reader_timeout_seconds = 1")
+    daemon = daemons(config="reader_timeout_seconds = 2")
     for step in (1, 2, 3):
         step_file(daemon.root, step)
     daemon.start(environment={"PYTHONPATH": str(tmp_path)})
@@ -268,6 +268,15 @@ def test_a_file_that_kills_or_hangs_its_reader(daemons, tmp_path, fate):
     step_file(daemon.root, 4)
     daemon.wait_recorded(4)
     assert len(daemon.events("try_failed")) == 3
+
+
+def test_a_reader_that_is_slow_to_start_is_not_the_files_fault(daemons, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import sys, time\ntime.sleep(3 if sys.argv == ['-c'] else 0)\n")
+    daemon = daemons(config="reader_timeout_seconds = 2")
+    step_file(daemon.root, 1)
+    daemon.start(environment={"PYTHONPATH": str(tmp_path)})
+    assert daemon.wait_recorded(1) == [(1, "ok")]
+    assert not daemon.events("try_failed")
 
 
 def test_refusals_take_one_line(daemon, tmp_path):
