@@ -271,7 +271,7 @@ def test_a_file_that_kills_or_hangs_its_reader(daemons, tmp_path, fate):
 
 
 def test_a_reader_that_is_slow_to_start_is_not_the_files_fault(daemons, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text("import sys, time\ntime.sleep(3 if sys.argv == ['-c'] else 0)\n")
+    (tmp_path / "sitecustomize.py").write_text("import sys, time\ntime.sleep(6 if sys.argv == ['-c'] else 0)\n")
     daemon = daemons(config="reader_timeout_seconds = 2")
     step_file(daemon.root, 1)
     daemon.start(environment={"PYTHONPATH": str(tmp_path)})
