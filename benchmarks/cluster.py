@@ -1,7 +1,4 @@
-"""The cost of a piece on one local thread and on one Dask worker, and what that projects for 1 TB.
-
-Run: python benchmarks/cluster.py
-"""
+"""The cost of a piece on one local thread and on one Dask worker, and what that projects for 1 TB."""
 
 import math
 import os

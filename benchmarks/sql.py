@@ -1,6 +1,6 @@
 """How long the queries in docs/sql.md take on a large history, and how much room a tensor row needs.
 
-    python benchmarks/sql.py [--streams 42] [--saves 800] [--tensors 300] [--only sqlite|postgres] [--json]
+    python -m benchmarks.sql [--streams 42] [--saves 800] [--tensors 300] [--only sqlite|postgres] [--json]
 
 SQL itself fills the real schema: runs that save in turn, so that a stream's rows lie scattered as they would, and a
 federation of 50 clients and 200 rounds. Every figure of a tensor that moves is set. Postgres has its default

@@ -16,7 +16,6 @@ from prometheus_client import disable_created_metrics
 from monitor import logs, systemd
 from monitor.cluster import on_cluster
 from monitor.diff.compare import Effort, Progress
-from monitor.diff.pieces import default_threads
 from monitor.errors import Away, UserError
 from monitor.exporter import Exporter, Server
 from monitor.metrics import FolderHealth, Health
@@ -87,9 +86,7 @@ class _Daemon:
         self._exporter = Exporter(self._overview, self._health, self._healthy, settings.metrics.max_clients)
         self._server = None if once else stack.enter_context(Server(*host_and_port(settings.listen), self._exporter))
         self._backlog = backlog = Backlog(alias_delay=0) if once else Backlog()
-        self._snapshots = snapshots = Snapshots(
-            state.path / "snapshots", settings.snapshots, settings.read_rate, settings.threads or default_threads()
-        )
+        self._snapshots = snapshots = Snapshots(state.path / "snapshots", settings.snapshots, settings.read_rate)
         # Two pools, so that taking snapshots never waits for a comparison.
         self._surveyors = stack.enter_context(closing(Readers()))
         self._readers = stack.enter_context(closing(Readers(lambda: self._lanes.note_progress())))

@@ -41,8 +41,7 @@ def _boot() -> str:
 
 
 class Snapshots:
-    def __init__(self, folder: Path, settings: SnapshotSettings, bytes_per_second: float | None, threads: int) -> None:
-        self._in_parallel = threads > 1 and not bytes_per_second
+    def __init__(self, folder: Path, settings: SnapshotSettings, bytes_per_second: float | None) -> None:
         self._folder, self._settings, self.bytes_per_second = folder, settings, bytes_per_second
         self._lock = threading.Lock()
         self._held: dict[str, _Held] = {}
@@ -77,7 +76,7 @@ class Snapshots:
         try:
             pace = Pace(self.bytes_per_second)
             for part in parts:
-                copy(Path(folder, part.name), self.files(token) / part.name, part, pace, self._in_parallel)
+                copy(Path(folder, part.name), self.files(token) / part.name, part, pace)
             manifest = {"boot": self._boot, "stream": stream, "size": held.size, "taken_at": held.taken_at, "job": job}
             (self._folder / token / _PENDING).write_text(json.dumps(manifest))
         except BaseException as error:
