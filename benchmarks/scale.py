@@ -13,7 +13,13 @@ _IDLE_SECONDS = 30
 _AT_REST = 2.5  # files this old are taken without waiting
 
 
+def spread(values, digits):
+    low, middle, high = (f"{pick(values):.{digits}f}" for pick in (min, median, max))
+    return f"{middle} ({low} to {high})"
+
+
 def backfill_and_idle(count):
+    """Checkpoints a second, start-up included; then the per cent of a core, and the milliseconds of a scrape."""
     with fresh() as daemon:
         for index in range(count):
             stream, step = divmod(index, count // 40)
@@ -21,7 +27,6 @@ def backfill_and_idle(count):
         time.sleep(_AT_REST)
         took = seconds(daemon.once)
         assert daemon.sql("select count(*) from diff_history") == [(count,)]
-        report(f"backfill of {count:,} in 40 streams", f"{count / took:.0f} a second, start-up included")
 
         def spent():
             return sum(sum(process.cpu_times()[:2]) for process in family(daemon))
@@ -32,7 +37,7 @@ def backfill_and_idle(count):
         time.sleep(_IDLE_SECONDS)
         share = (spent() - before) / _IDLE_SECONDS
         scrape = median(seconds(daemon.get) for _ in range(9))
-        report(f"idle with {count:,} known", f"{share:.1%} of a core; a scrape in {scrape * 1000:.0f} ms")
+        return count / took, share * 100, scrape * 1000
 
 
 def many_tensors():
@@ -44,7 +49,7 @@ def many_tensors():
         time.sleep(_AT_REST)
         took = seconds(daemon.once)
         assert daemon.sql("select count(*) from tensor_history") == [(100_000,)]
-        report("two checkpoints of 50,000 tensors", f"{took:.1f} s, start-up included")
+        return took
 
 
 def one_round(clients):
@@ -63,8 +68,11 @@ def one_round(clients):
 
 
 if __name__ == "__main__":
-    backfill_and_idle(2000)
-    backfill_and_idle(20_000)
-    many_tensors()
+    # These are not ratios, and a shared machine's speed drifts, so they come with their range.
+    for count, repeats in ((2000, 5), (20_000, 1)):
+        rates, shares, scrapes = zip(*(backfill_and_idle(count) for _ in range(repeats)), strict=True)
+        report(f"backfill of {count:,} in 40 streams", f"{spread(rates, 0)} a second, start-up included")
+        report(f"idle with {count:,} known", f"{spread(shares, 1)}% of a core; a scrape in {spread(scrapes, 0)} ms")
+    report("two checkpoints of 50,000 tensors", f"{spread([many_tensors() for _ in range(5)], 1)} s, start-up included")
     one_round(100)
     one_round(1000)

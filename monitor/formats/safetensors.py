@@ -3,6 +3,7 @@
 import math
 import re
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -36,6 +37,7 @@ _WHOLE_BYTES = {
     "F8_E4M3FNUZ": "float8_e4m3fnuz",
     "F8_E5M2FNUZ": "float8_e5m2fnuz",
 }
+_AS_READ = {code: np.dtype(name) for code, name in _WHOLE_BYTES.items()}
 # Each code's dtype and width in bits.
 _DTYPES = {code: (name, np.dtype(name).itemsize * 8) for code, name in _WHOLE_BYTES.items()} | {
     "F4": ("float4_e2m1fn", 4),
@@ -71,31 +73,32 @@ def read(region: Region, files: Files, options: ReadOptions) -> Checkpoint:
     return Checkpoint(path, "safetensors", tensors, (path,), dict(sorted(metadata.items())), stated_step([metadata]))
 
 
-def _is_size(value: object) -> bool:
-    return type(value) is int and 0 <= value < 1 << 63
-
-
-def _sizes(values: object) -> bool:
-    return type(values) is list and all(map(_is_size, values))
-
-
-def _tensor(path: str, name: str, entry: object, data_start: int) -> Tensor:
-    match entry:
-        case {"dtype": str(code), "shape": shape, "data_offsets": [start, stop]} if (
-            _sizes(shape) and _is_size(start) and _is_size(stop) and start <= stop
-        ):
-            limits.DIMENSIONS.check(path, len(shape))
-        case _:
-            raise Corrupt(path, f"the header's entry for {name} is malformed", SAVE_AGAIN)
-    size, offset = stop - start, data_start + start
+def _tensor(path: str, name: str, entry: Any, data_start: int) -> Tensor:
+    try:
+        code, listed, (start, stop) = entry["dtype"], entry["shape"], entry["data_offsets"]
+    except (KeyError, TypeError, ValueError):
+        raise _malformed(path, name) from None
+    if not (type(code) is str and type(listed) is list):
+        raise _malformed(path, name)
+    for number in (start, stop, *listed):
+        if type(number) is not int or not 0 <= number < 1 << 63:
+            raise _malformed(path, name)
+    if start > stop:
+        raise _malformed(path, name)
+    limits.DIMENSIONS.check(path, len(listed))
+    shape, size, offset = tuple(listed), stop - start, data_start + start
     if code not in _DTYPES:
-        return Tensor(name, tuple(shape), code, size, Contiguous(path, offset, OCTET), f"the dtype {code} is unknown")
+        return Tensor(name, shape, code, size, Contiguous(path, offset, OCTET), f"the dtype {code} is unknown")
     dtype, bits = _DTYPES[code]
     if math.prod(shape) * bits != size * 8:
         raise Corrupt(path, f"{name} has {size:,} bytes, which do not fit its shape and dtype", SAVE_AGAIN)
     if bits >= 8:
-        return Tensor(name, tuple(shape), dtype, size, Contiguous(path, offset, np.dtype(dtype)))
+        return Tensor(name, shape, dtype, size, Contiguous(path, offset, _AS_READ[code]))
     raw = Contiguous(path, offset, OCTET)
     if bits == 6:
-        return Tensor(name, tuple(shape), dtype, size, raw, "the format does not say how 6-bit values are packed")
-    return Tensor(name, tuple(shape), dtype, size, Packed(raw, np.dtype(dtype), 4))
+        return Tensor(name, shape, dtype, size, raw, "the format does not say how 6-bit values are packed")
+    return Tensor(name, shape, dtype, size, Packed(raw, np.dtype(dtype), 4))
+
+
+def _malformed(path: str, name: str) -> Corrupt:
+    return Corrupt(path, f"the header's entry for {name} is malformed", SAVE_AGAIN)

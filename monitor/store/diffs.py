@@ -7,7 +7,7 @@ from functools import lru_cache
 from operator import attrgetter
 from typing import Any
 
-from sqlalchemy import Connection, Table, bindparam, select
+from sqlalchemy import Connection, Table, select
 from xxhash import xxh3_64_intdigest
 
 from monitor.diff.compare import Overall
@@ -29,7 +29,6 @@ _DESCRIPTION = ("name", "old_shape", "new_shape", "old_dtype", "new_dtype", "not
 _TENSOR_COLUMNS = ("digest", "name", "layer", *_DESCRIPTION[1:])
 _described = attrgetter(*_DESCRIPTION)
 _statistics = attrgetter(*tensor_diff.columns.keys()[3:])
-_LOOKUP = select(tensor.c.digest, tensor.c.id).where(tensor.c.digest.in_(bindparam("digests", expanding=True)))
 _INSERT_DIFF = diff.insert().returning(diff.c.id)
 _BATCH = 25_000  # SQLite takes 32,766 values in a statement
 _MOST_CACHED = 200_000
@@ -50,16 +49,21 @@ def _tensor_row(digest: int, item: TensorDiff) -> tuple[Any, ...]:
     return digest, printable(item.name), printable(layer_of(item.name)), *_form(*_described(item)[1:])
 
 
+def _marks(connection: Connection, count: int) -> str:
+    """For SQL that goes past the statement compiler, whose cost for each value would exceed the database's."""
+    return ", ".join(["?" if connection.dialect.name == "sqlite" else "%s"] * count)
+
+
 def _insert_many(
     connection: Connection, table: Table, columns: Sequence[str], rows: list[tuple[Any, ...]], clause: str = ""
 ) -> None:
-    """Past the statement compiler, whose cost for each row would exceed the database's."""
-    marks = ", ".join(["?" if connection.dialect.name == "sqlite" else "%s"] * len(columns))
+    marks = _marks(connection, len(columns))
     connection.exec_driver_sql(f"INSERT INTO {table.name} ({', '.join(columns)}) VALUES ({marks}) {clause}", rows)
 
 
 def _look_up(connection: Connection, digests: list[int]) -> dict[int, int]:
-    return dict(connection.execute(_LOOKUP, {"digests": digests}).tuples().all())
+    query = f"SELECT digest, id FROM {tensor.name} WHERE digest IN ({_marks(connection, len(digests))})"
+    return {digest: tensor_id for digest, tensor_id in connection.exec_driver_sql(query, tuple(digests)).all()}
 
 
 class TensorIds:
