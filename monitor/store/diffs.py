@@ -63,7 +63,7 @@ def _insert_many(
 
 def _look_up(connection: Connection, digests: list[int]) -> dict[int, int]:
     query = f"SELECT digest, id FROM {tensor.name} WHERE digest IN ({_marks(connection, len(digests))})"
-    return {digest: tensor_id for digest, tensor_id in connection.exec_driver_sql(query, tuple(digests)).all()}
+    return dict(connection.exec_driver_sql(query, tuple(digests)).tuples().all())
 
 
 class TensorIds:
