@@ -27,6 +27,7 @@ _WANTED: list[type[events.FileSystemEvent]] = [
     events.DirDeletedEvent,
     events.EventsLostEvent,
 ]
+_TIME_TO_START = 1.0
 
 
 @dataclass(slots=True)
@@ -48,6 +49,14 @@ class News:
     renamed: set[str] = field(default_factory=set)
     """Files that moved on to another name."""
     moved_trees: set[str] = field(default_factory=set)
+
+
+def _retire(observer: BaseObserver) -> None:
+    """The watches go now and the rest later: stopped before its first read, watchdog leaks its inotify instance."""
+    observer.unschedule_all()
+    later = threading.Timer(_TIME_TO_START, observer.stop)
+    later.daemon = True
+    later.start()
 
 
 class Listener(events.FileSystemEventHandler):
@@ -85,12 +94,12 @@ class Listener(events.FileSystemEventHandler):
         except OSError:
             return False
         finally:
-            probe.stop()
+            _retire(probe)
         return True
 
     def stop(self) -> None:
         if self._observer:
-            self._observer.stop()
+            _retire(self._observer)
         self._observer = None
         with self._lock:
             self._notes.clear()
