@@ -1,6 +1,5 @@
 """Copying one file of a checkpoint, which may be changed or deleted meanwhile."""
 
-import errno
 import fcntl
 import os
 from pathlib import Path
@@ -11,7 +10,6 @@ from monitor.watch.version import Stamp, stamp
 
 _FICLONE = 0x40049409
 _BLOCK = 8 << 20
-_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def copy(source: Path, target: Path, expected: Stamp, pace: Pace) -> None:
@@ -37,9 +35,17 @@ def _send(source: Path, original: int, duplicate: int, size: int, pace: Pace) ->
     while done < size:
         try:
             sent = os.sendfile(duplicate, original, done, min(_BLOCK, size - done))
-        except OSError as error:
-            raise error if error.errno in _FULL else from_os_error(source, error) from None
+        except OSError:
+            _require_readable(source, original, done)  # sendfile does not say which side failed
+            raise
         if not sent:
             raise Changed(source)
         done += sent
         pace.spend(sent)
+
+
+def _require_readable(source: Path, original: int, offset: int) -> None:
+    try:
+        os.pread(original, _BLOCK, offset)
+    except OSError as error:
+        raise from_os_error(source, error) from error
