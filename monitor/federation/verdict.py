@@ -13,7 +13,6 @@ DUPLICATE = "client_duplicate"
 IDLE = "client_idle"
 MISSING = "client_missing"
 MISMATCH = "aggregation_mismatch"
-RULES = (NORM, DIRECTION, DUPLICATE, IDLE, MISSING, MISMATCH)
 
 
 @dataclass(frozen=True, slots=True)
