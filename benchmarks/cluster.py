@@ -16,7 +16,7 @@ import numpy as np
 import psutil
 from distributed import Client
 
-from monitor.cluster import Cluster
+from monitor.diff.cluster import Cluster
 from monitor.diff.pieces import PIECE, Method, Piece, Span, cut, on_threads
 from monitor.diff.tensor import Contiguous
 

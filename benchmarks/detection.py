@@ -16,14 +16,14 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from monitor.diff.compare import Effort, compare
+from monitor.demo.simulation import Fault, Federation, Scenario, State
+from monitor.diff.compare import ExecutionOptions, compare
 from monitor.diff.sketch import SketchSpec, Update
 from monitor.diff.tensor import InMemory, Tensor
-from monitor.federation.judge import judge_round
-from monitor.federation.memory import Memory
-from monitor.federation.rule_settings import FederationRuleSettings
-from monitor.federation.simulation import Fault, Federation, Scenario, State
-from monitor.federation.verdict import MISMATCH, RoundFinding, RoundInput
+from monitor.rules.federation.judge import judge_round
+from monitor.rules.federation.memory import Memory
+from monitor.rules.federation.rule_settings import FederationRuleSettings
+from monitor.rules.federation.verdict import MISMATCH, RoundFinding, RoundInput
 
 ROUNDS = 40
 ONSETS = (15, 30)
@@ -34,7 +34,7 @@ TARGETED = ("scale", "flip", "noise", "idle", "copy", "nan")
 SUBTLE = {"label_flip": 5, "drift": 30}
 """The faults that are only reported, and for how many of the client's rounds each is followed."""
 SETTINGS = FederationRuleSettings()
-EFFORT = Effort(threads=1, compile_from=0)
+EFFORT = ExecutionOptions(threads=1, compile_from=0)
 
 
 @dataclass
@@ -57,7 +57,7 @@ class Run:
         old = self._tensors(before.model)
 
         def update(flat: np.ndarray) -> Update | None:
-            return compare(old, self._tensors(flat), effort=EFFORT, sketch=SketchSpec()).update
+            return compare(old, self._tensors(flat), execution=EFFORT, sketch=SketchSpec()).update
 
         updates = {name: update(flat) for name, flat in after.sent.items() if name != unsaved}
         given = RoundInput(after.number, updates, update(after.model))

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from monitor.config import section_of
-from monitor.settings import Folder, FolderSettings, Settings
+from monitor.config.loading import section_of
+from monitor.config.settings import Folder, FolderSettings, Settings
 
 FILE = Path(__file__).with_name("ckptmon.toml")
 _INTRODUCTION = """\

@@ -3,9 +3,9 @@
 from os import PathLike
 from pathlib import Path
 
-from monitor import hub
 from monitor.diff.compare import compare
 from monitor.diff.results import DEFAULT_THRESHOLD, TensorDiff
+from monitor.formats import hub
 from monitor.formats.checkpoint import Checkpoint, ReadOptions
 from monitor.formats.opening import read_checkpoint
 

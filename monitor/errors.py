@@ -12,7 +12,7 @@ class UserError(Exception):
         return [str(self)]
 
 
-class Away(UserError):
+class ServiceUnavailable(UserError):
     """A service that we need is stopped, locked, full or out of reach. The daemon waits and tries again."""
 
 

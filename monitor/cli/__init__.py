@@ -6,9 +6,9 @@ import sys
 import typer
 
 from monitor.cli import ack, check, demo, diff, discover, findings, history, inspect, probe, run, status, verify
-from monitor.collector import collect_seldom
 from monitor.errors import UserError
-from monitor.text import printable
+from monitor.util.gc import collect_seldom
+from monitor.util.text import printable
 
 app = typer.Typer(
     help="Watch training checkpoints, compare them tensor by tensor, and say when a run goes bad.",

@@ -8,7 +8,7 @@ import typer
 from monitor.cli import options, reporting
 from monitor.cli.output import print_json, say
 from monitor.errors import UserError
-from monitor.text import counted, some_of
+from monitor.util.text import counted, some_of
 
 if TYPE_CHECKING:
     from sqlalchemy import Connection
@@ -36,7 +36,9 @@ def ack(
     state_dir: options.StateDir = None,
 ) -> None:
     """Close findings that you have seen, which ends their alerts."""
-    from monitor.store import baselines, findings, lookup, reports
+    from monitor.reports import lookup
+    from monitor.reports import queries as reports
+    from monitor.store import baselines, findings
 
     if bool(ids) + everything + (stream is not None or bool(rule)) != 1:
         raise UserError("say which findings, in one way: by their IDs, by --stream and --rule, or with --all.")
@@ -67,7 +69,7 @@ def ack(
 
 def _named(streams: list["Record"], text: str) -> tuple[list["Record"], list["Record"]]:
     """The streams whose findings are meant, and those whose baseline is meant even if they have none."""
-    from monitor.store import lookup
+    from monitor.reports import lookup
 
     subject, *others = lookup.find(streams, text)
     if others:
@@ -77,7 +79,7 @@ def _named(streams: list["Record"], text: str) -> tuple[list["Record"], list["Re
 
 
 def _by_id(connection: "Connection", ids: list[int], stream_ids: set[int]) -> list["Record"]:
-    from monitor.store import reports
+    from monitor.reports import queries as reports
 
     rows = [row for row in reports.findings_by_id(connection, ids) if row.stream_id in stream_ids]
     if unknown := sorted(set(ids) - {row.finding_id for row in rows}):

@@ -11,7 +11,7 @@ from rich.cells import cell_len
 from rich.text import Text
 
 from monitor.cli.output import console, figure
-from monitor.text import printable
+from monitor.util.text import printable
 
 BARS = "▁▂▃▄▅▆▇█"
 ALARM, NOTICE = "bold bright_white on red", "bold black on yellow"

@@ -17,7 +17,7 @@ from monitor.cli.history import print_subject
 from monitor.cli.output import print_json, progress_bar, say
 
 if TYPE_CHECKING:
-    from monitor.demo import Stage
+    from monitor.demo.run import Stage
 
 _ENDINGS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
@@ -27,8 +27,8 @@ def demo(
     as_json: options.Json = False,
 ) -> None:
     """See the daemon name the bad client of a small federation."""
-    from monitor.demo import Stage, perform
-    from monitor.federation.simulation import DEMO, DEMO_ROUNDS
+    from monitor.demo.run import Stage, perform
+    from monitor.demo.simulation import DEMO, DEMO_ROUNDS
 
     if not as_json:
         say(f"{DEMO.clients} clients train a small network for {DEMO_ROUNDS} rounds, and one of them turns bad.")
@@ -72,10 +72,12 @@ def _folder(keep: bool) -> Iterator[Path]:
 
 def _report(stage: "Stage", accuracies: list[float], keep: bool, as_json: bool) -> bool:
     """Whether the history names the client that did turn bad."""
-    from monitor.federation.simulation import DEMO_FAULT as FAULT
-    from monitor.store import address, lookup, reports
+    from monitor.demo.simulation import DEMO_FAULT as FAULT
+    from monitor.reports import lookup
+    from monitor.reports import queries as reports
+    from monitor.reports.timelines import Steps, Tensors
+    from monitor.store import address
     from monitor.store.database import Database
-    from monitor.store.timelines import Steps, Tensors
 
     with closing(Database(address.parse(str(stage.database)))) as database, database.reading() as connection:
         (federation,) = lookup.federations_of(lookup.streams_at(connection, None))

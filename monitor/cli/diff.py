@@ -8,7 +8,7 @@ import typer
 from monitor.cli import options
 from monitor.cli.output import figure, print_json, print_table, progress_bar, say, shape_text
 from monitor.diff.results import DEFAULT_THRESHOLD, DiffKind, TensorDiff, as_dict, summarize
-from monitor.text import counted
+from monitor.util.text import counted
 
 _STRUCTURAL = (DiffKind.ADDED, DiffKind.REMOVED, DiffKind.SHAPE_CHANGED)
 
@@ -32,14 +32,14 @@ def diff(
 ) -> None:
     """Compare two checkpoints. Exits with 0 if same, 1 if different, 2 on trouble."""
     from monitor.api import open_location
-    from monitor.cluster import on_cluster
-    from monitor.diff.compare import Effort, compare
+    from monitor.diff.cluster import on_cluster
+    from monitor.diff.compare import ExecutionOptions, compare
 
-    effort = Effort(threads, executor=on_cluster(scheduler))
+    execution = ExecutionOptions(threads, executor=on_cluster(scheduler))
     reading = options.read_options(subtree, optimizer, array_names, remap, include, exclude)
     before, after = open_location(old, reading), open_location(new, reading)
     with progress_bar("Comparing") as progress:
-        diffs = compare(before.tensors, after.tensors, threshold, effort, progress=progress).diffs
+        diffs = compare(before.tensors, after.tensors, threshold, execution, progress=progress).diffs
     summary = summarize(diffs)
     if as_json:
         print_json({"summary": as_dict(summary), "tensors": [as_dict(diff) for diff in diffs]})

@@ -8,7 +8,7 @@ import typer
 
 from monitor.cli import options
 from monitor.cli.output import print_json, print_table, say
-from monitor.text import counted, some_of
+from monitor.util.text import counted, some_of
 
 _SHOWN = 12
 
@@ -20,8 +20,8 @@ def discover(
     as_json: options.Json = False,
 ) -> None:
     """Show how a folder's files would be grouped and ordered. Changes nothing."""
-    from monitor.config import load
-    from monitor.discovery import survey_folder
+    from monitor.config.loading import load
+    from monitor.daemon.discovery import survey_folder
 
     settings = load(config, paths=[path])
     found = survey_folder(settings.watch[0], settings.state_dir)

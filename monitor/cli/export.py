@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
-from monitor.text import printable
+from monitor.util.text import printable
 
 # Where a cell can start. With a semicolon as its locale's divider, a spreadsheet starts one there too.
 _FORMULA = re.compile(r"""(^|;)(?=[\s"]*[=+\-@\uff1d\uff0b\uff0d\uff20])""")

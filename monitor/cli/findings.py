@@ -7,7 +7,7 @@ import typer
 
 from monitor.cli import options, reporting
 from monitor.cli.output import print_json, say
-from monitor.text import counted
+from monitor.util.text import counted
 
 
 def findings(
@@ -23,7 +23,8 @@ def findings(
     state_dir: options.StateDir = None,
 ) -> None:
     """List what the rules have found, the newest last."""
-    from monitor.store import lookup, reports
+    from monitor.reports import lookup
+    from monitor.reports import queries as reports
 
     with reporting.opened(config, db, state_dir) as database, database.reading() as connection:
         streams = lookup.streams_at(connection, site)

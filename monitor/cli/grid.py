@@ -9,13 +9,13 @@ from sqlalchemy import Connection
 from monitor.cli import charts
 from monitor.cli.charts import ALARM, BLANK, NOTICE, Line, Mark, Scale
 from monitor.cli.output import say
-from monitor.federation.verdict import DIRECTION, DUPLICATE, IDLE, MISMATCH, MISSING, NORM
-from monitor.store import lookup, timelines
+from monitor.reports import lookup, timelines
+from monitor.reports.lookup import Subject, natural
+from monitor.reports.timelines import Steps
+from monitor.rules.federation.verdict import DIRECTION, DUPLICATE, IDLE, MISMATCH, MISSING, NORM
 from monitor.store.database import Record
 from monitor.store.federations import JUDGED
-from monitor.store.lookup import Subject, natural
-from monitor.store.timelines import Steps
-from monitor.text import counted
+from monitor.util.text import counted
 
 _CORNER, _GLOBAL, _FIGURES = "Round", "aggregation", f"{'Ratio':>7}{'Cosine':>8}{'Weight':>8}"
 _RATIOS = Scale(0.2, 5.0)

@@ -9,11 +9,11 @@ from monitor.cli import charts
 from monitor.cli.charts import ALARM, BLANK, NAN, NOTICE, STILL, Line, Mark, Scale
 from monitor.cli.output import figure, print_table, say
 from monitor.diff.results import DiffKind
-from monitor.store import timelines
+from monitor.reports import timelines
+from monitor.reports.lookup import natural
+from monitor.reports.timelines import KINDS, Steps, Tensors
 from monitor.store.database import Record
-from monitor.store.lookup import natural
-from monitor.store.timelines import KINDS, Steps, Tensors
-from monitor.text import counted
+from monitor.util.text import counted
 
 _WHOLE, _FINDINGS, _CORNER = "whole model", "findings", "Step"
 _INFINITE = Mark("I", ALARM, "infinity")

@@ -11,14 +11,14 @@ from monitor.cli import export, options, reporting
 from monitor.cli.output import say
 from monitor.diff.results import DiffKind
 from monitor.errors import UserError
-from monitor.text import some_of
+from monitor.util.text import some_of
 
 if TYPE_CHECKING:
     from sqlalchemy import Connection
 
+    from monitor.reports.lookup import Subject
+    from monitor.reports.timelines import Steps, Tensors
     from monitor.store.database import Record
-    from monitor.store.lookup import Subject
-    from monitor.store.timelines import Steps, Tensors
 
 _STEP: dict[str, Any] = {"metavar": "STEP", "callback": reporting.storable}
 
@@ -44,7 +44,7 @@ def history(
     state_dir: options.StateDir = None,
 ) -> None:
     """Map layers by step, or a federation's clients by round."""
-    from monitor.store import lookup, timelines
+    from monitor.reports import lookup, timelines
 
     if as_json and as_csv:
         raise UserError("give --json or --csv, not both.")
@@ -69,7 +69,7 @@ def history(
 
 def _federations(found: list["Subject"], streams: list["Record"]) -> list["Subject"]:
     """A global model stands for its federation."""
-    from monitor.store.lookup import federations_of
+    from monitor.reports.lookup import federations_of
 
     whole = {row.id: each for each in federations_of(streams) for row in each.global_streams}
     subjects = (whole.get(each.streams[0].id, each) for each in found)
@@ -77,7 +77,7 @@ def _federations(found: list["Subject"], streams: list["Record"]) -> list["Subje
 
 
 def _global_models(found: list["Subject"]) -> list["Subject"]:
-    from monitor.store.lookup import Subject
+    from monitor.reports.lookup import Subject
 
     rows = [row for each in found for row in (each.global_streams if each.federation_id else each.streams)]
     if not rows:
@@ -90,7 +90,7 @@ def print_subject(
 ) -> None:
     from monitor.cli.grid import print_grid
     from monitor.cli.heatmap import print_heat_map
-    from monitor.store import reports
+    from monitor.reports import queries as reports
 
     findings = reports.findings(connection, subject.stream_ids, closed_too=True)
     title = f"Federation {subject.name}" if subject.federation_id else subject.name
@@ -105,8 +105,8 @@ def print_subject(
 def _export(
     connection: "Connection", subjects: list["Subject"], steps: "Steps", which: "Tensors", as_csv: bool
 ) -> None:
-    from monitor.store import timelines
-    from monitor.store.reports import fields
+    from monitor.reports import timelines
+    from monitor.reports.queries import fields
 
     stream_ids = [stream_id for subject in subjects for stream_id in subject.stream_ids]
     federation_ids = [subject.federation_id for subject in subjects if subject.federation_id]

@@ -10,7 +10,7 @@ import typer
 from monitor.cli import options
 from monitor.cli.output import figure, print_json, print_table, progress_bar, say, shape_text
 from monitor.errors import Unsupported
-from monitor.text import counted, some_of
+from monitor.util.text import counted, some_of
 
 if TYPE_CHECKING:
     from monitor.diff.tensor import Tensor

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from monitor.text import printable
+from monitor.util.text import printable
 
 if TYPE_CHECKING:
     from rich.console import Console

@@ -8,7 +8,7 @@ import typer
 
 from monitor.cli import options
 from monitor.cli.output import figure, print_json, print_table, progress_bar, say, shape_text
-from monitor.text import counted
+from monitor.util.text import counted
 
 if TYPE_CHECKING:
     from monitor.gates.probe.report import MovedText, ProbeReport

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from monitor.cli.output import console, say
-from monitor.text import duration, printable
+from monitor.util.text import duration, printable
 
 if TYPE_CHECKING:
     from monitor.store.database import Database, Record
@@ -42,7 +42,7 @@ Rule = Annotated[
 @contextmanager
 def opened(config: Path | None, db: str | None, state_dir: Path | None) -> Iterator["Database"]:
     """The daemon's database. Its state folder, and the lock on that, are left alone."""
-    from monitor.config import load
+    from monitor.config.loading import load
     from monitor.store.address import parse
     from monitor.store.database import Database
 

@@ -31,8 +31,8 @@ def run(
     once: Annotated[bool, typer.Option("--once", help="Take in what is there, then exit.")] = False,
 ) -> None:
     """Watch folders and record every checkpoint."""
-    from monitor import daemon
-    from monitor.config import load
+    from monitor.config.loading import load
+    from monitor.daemon import app as daemon
 
     flags = {
         "db": db,

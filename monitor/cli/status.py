@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 from monitor.cli import options, reporting
 from monitor.cli.output import figure, print_json, print_table, say
-from monitor.text import counted, duration, printable, some_of
+from monitor.util.text import counted, duration, printable, some_of
 
 if TYPE_CHECKING:
     from rich.text import Text
 
+    from monitor.reports.lookup import Subject
     from monitor.store.database import Record
-    from monitor.store.lookup import Subject
 
 _TREND = 12
 
@@ -45,7 +45,8 @@ def status(
     state_dir: options.StateDir = None,
 ) -> None:
     """Show each stream at a glance."""
-    from monitor.store import lookup, reports
+    from monitor.reports import lookup
+    from monitor.reports import queries as reports
 
     with reporting.opened(config, db, state_dir) as database, database.reading() as connection:
         streams = lookup.streams_at(connection, site)
@@ -77,7 +78,7 @@ def status(
 
 def _stream_fields(row: "Record", seen: _Seen) -> dict[str, Any]:
     from monitor.diff.results import DiffKind
-    from monitor.store.reports import fields, finding_fields, iso
+    from monitor.reports.queries import fields, finding_fields, iso
 
     return {
         "site": row.site,
@@ -96,7 +97,7 @@ def _stream_fields(row: "Record", seen: _Seen) -> dict[str, Any]:
 
 
 def _federation_fields(federation: "Subject", seen: _Seen) -> dict[str, Any]:
-    from monitor.store.lookup import natural
+    from monitor.reports.lookup import natural
 
     last = seen.rounds[federation.federation_id]
     accused = {finding.client for finding in seen.open_in(federation.streams)} - {None}

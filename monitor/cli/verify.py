@@ -8,7 +8,7 @@ import typer
 
 from monitor.cli import options
 from monitor.cli.output import figure, print_json, print_table, progress_bar, say
-from monitor.text import counted
+from monitor.util.text import counted
 
 if TYPE_CHECKING:
     from monitor.gates.verify import VerifyReport
@@ -43,7 +43,7 @@ def verify(
     --remap, --subtree and --array-names adapt the candidate; --include and --exclude filter both sides.
     """
     from monitor.api import open_location
-    from monitor.diff.compare import Effort
+    from monitor.diff.compare import ExecutionOptions
     from monitor.gates import verify as gate
     from monitor.gates.settings import VerifySettings, settings_from
 
@@ -60,7 +60,9 @@ def verify(
     found = open_location(candidate, options.read_options(subtree, array_names=array_names))
     wanted = open_location(settings.reference)
     with progress_bar("Verifying") as progress:
-        report = gate.verify(found, wanted, settings, only=set(tensor or ()), effort=Effort(threads), progress=progress)
+        report = gate.verify(
+            found, wanted, settings, only=set(tensor or ()), execution=ExecutionOptions(threads), progress=progress
+        )
     if as_json:
         print_json(asdict(report))
     else:

@@ -21,7 +21,7 @@ Progress = Callable[[int, int], None]
 
 
 @dataclass(frozen=True, slots=True)
-class Effort:
+class ExecutionOptions:
     """Where and how hard a comparison runs."""
 
     threads: int | None = None
@@ -61,26 +61,26 @@ def compare(
     old: Mapping[str, Tensor],
     new: Mapping[str, Tensor],
     threshold: float = DEFAULT_THRESHOLD,
-    effort: Effort | None = None,
+    execution: ExecutionOptions | None = None,
     *,
     fingerprint: bool = False,
     sketch: SketchSpec | None = None,
     progress: Progress | None = None,
 ) -> Comparison:
-    effort = effort or Effort()
+    execution = execution or ExecutionOptions()
     renamed = rewrapped(old, new)
     pairs = {name: (old.get(renamed.get(name, name)), tensor) for name, tensor in new.items()}
     spans = list(_spans(pairs, sketch))
     work = sum(span.cost for span in spans)
-    threads = effort.threads or default_threads()
-    rate = effort.bytes_per_second and effort.bytes_per_second / threads
-    pieces = cut(spans, Method(checked_threshold(threshold), work >= effort.compile_from, fingerprint, rate, sketch))
+    threads = execution.threads or default_threads()
+    rate = execution.bytes_per_second and execution.bytes_per_second / threads
+    pieces = cut(spans, Method(checked_threshold(threshold), work >= execution.compile_from, fingerprint, rate, sketch))
 
     parts: defaultdict[str, list[Sums]] = defaultdict(list)
     digests: defaultdict[str, int] = defaultdict(int)
     sketched = np.zeros(SKETCH_SIZE)
     done, total = 0, sum(span.cost for piece in pieces for span in piece.spans)
-    results = effort.executor(pieces) if effort.executor else on_threads(pieces, threads)
+    results = execution.executor(pieces) if execution.executor else on_threads(pieces, threads)
     for piece, result in zip(pieces, results, strict=True):
         for span, sums, digest in zip(piece.spans, result.sums, result.digests, strict=True):
             parts[span.name].append(sums)

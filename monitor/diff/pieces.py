@@ -12,10 +12,10 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from monitor.diff.exact import compare_exactly
-from monitor.diff.files import Files
 from monitor.diff.sketch import SKETCH_SIZE, SketchSpec, sketch_chunk
 from monitor.diff.sums import Sums, merge
 from monitor.diff.tensor import CHUNK, Array, Contiguous, Source
+from monitor.storage.files import Files
 
 PIECE = 16 * CHUNK
 SPAN_COST = 4096

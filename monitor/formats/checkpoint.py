@@ -8,9 +8,9 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from monitor.diff.files import open_regular
 from monitor.diff.tensor import Array, Tensor, chunks
 from monitor.errors import Corrupt, Unsupported
+from monitor.storage.files import open_regular
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,19 +10,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from monitor.diff.files import Files
 from monitor.diff.tensor import Array, Tensor
 from monitor.errors import Corrupt, Unsupported
-from monitor.formats import limits, metadata, pytorch, strided, unpickle
-from monitor.formats.archive import open_archive
+from monitor.formats import limits, metadata, pytorch
+from monitor.formats.binary import strided
+from monitor.formats.binary.archive import open_archive
+from monitor.formats.binary.conversions import by_bytes
+from monitor.formats.binary.regions import OCTET, Region, whole
+from monitor.formats.binary.strided import Shape
 from monitor.formats.checkpoint import Checkpoint, ReadOptions, member
-from monitor.formats.conversions import by_bytes
-from monitor.formats.pickled_tensors import CARRIERS, Builder, View, dtype_name, is_tensor, sizes, typed
-from monitor.formats.regions import OCTET, Region, whole
-from monitor.formats.strided import Shape
-from monitor.formats.tree import fields_of
-from monitor.formats.unpickle import Instance
-from monitor.formats.weights import find_weights
+from monitor.formats.torch import unpickle
+from monitor.formats.torch.pickled_tensors import CARRIERS, Builder, View, dtype_name, is_tensor, sizes, typed
+from monitor.formats.torch.tree import fields_of
+from monitor.formats.torch.unpickle import Instance
+from monitor.formats.torch.weights import find_weights
+from monitor.storage.files import Files
 
 _REMEDY = "save or copy the whole checkpoint again"
 _BYTES_PER_UNIT, _MOST_TIMES_USUAL = 1000, 10

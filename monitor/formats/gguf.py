@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from monitor.diff.files import Files
 from monitor.diff.tensor import Array, Source, Tensor
 from monitor.errors import Corrupt, NotWeights, Unsupported, import_extra
 from monitor.formats import limits, sharded
+from monitor.formats.binary.conversions import Swapped, by_bytes
+from monitor.formats.binary.regions import OCTET, SAVE_AGAIN, Region, RegionFile, whole
 from monitor.formats.checkpoint import Checkpoint, ReadOptions, member
-from monitor.formats.conversions import Swapped, by_bytes
 from monitor.formats.metadata import stated_step
-from monitor.formats.regions import OCTET, SAVE_AGAIN, Region, RegionFile, whole
+from monitor.storage.files import Files
 
 MAGIC = b"GGUF"
 

@@ -13,14 +13,15 @@ from typing import Any
 
 import numpy as np
 
-from monitor.diff.files import Files
 from monitor.diff.tensor import Array, Source, Tensor
 from monitor.errors import Corrupt, NotWeights, Unsupported, import_extra
-from monitor.formats import jsontext, limits, strided
-from monitor.formats.archive import Archive
+from monitor.formats import limits
+from monitor.formats.binary import jsontext, strided
+from monitor.formats.binary.archive import Archive
+from monitor.formats.binary.conversions import by_bytes, is_number, native
+from monitor.formats.binary.regions import OCTET, SAVE_AGAIN, Region, RegionFile
 from monitor.formats.checkpoint import Checkpoint, ReadOptions
-from monitor.formats.conversions import by_bytes, is_number, native
-from monitor.formats.regions import OCTET, SAVE_AGAIN, Region, RegionFile
+from monitor.storage.files import Files
 
 MAGIC = b"\x89HDF\r\n\x1a\n"
 

@@ -12,16 +12,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib import format as npy_format
 
-from monitor.diff.files import Files
 from monitor.diff.tensor import Tensor
 from monitor.errors import Corrupt, Unsupported
-from monitor.formats import limits, metadata, strided
-from monitor.formats.archive import Archive
+from monitor.formats import limits, metadata
+from monitor.formats.binary import strided
+from monitor.formats.binary.archive import Archive
+from monitor.formats.binary.conversions import by_bytes, is_number, native
+from monitor.formats.binary.regions import OCTET, SAVE_AGAIN, Region
+from monitor.formats.binary.strided import Shape
 from monitor.formats.checkpoint import Checkpoint, ReadOptions
-from monitor.formats.conversions import by_bytes, is_number, native
-from monitor.formats.regions import OCTET, SAVE_AGAIN, Region
-from monitor.formats.strided import Shape
-from monitor.text import counted
+from monitor.storage.files import Files
+from monitor.util.text import counted
 
 MAGIC = b"\x93NUMPY"
 FLOWER_REMEDY = "save plain arrays, as with np.savez(path, *arrays); in Flower, parameters_to_ndarrays gives them"

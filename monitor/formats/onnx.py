@@ -13,16 +13,16 @@ from typing import Any
 
 import numpy as np
 
-from monitor.diff.files import Files
 from monitor.diff.tensor import Source, Tensor
 from monitor.errors import Corrupt, Unsupported, import_extra
 from monitor.formats import limits
+from monitor.formats.binary.conversions import by_bytes
+from monitor.formats.binary.packed import Packed
+from monitor.formats.binary.protobuf import Field, Varints, Wire
+from monitor.formats.binary.regions import OCTET, SAVE_AGAIN, Region, whole
 from monitor.formats.checkpoint import Checkpoint, ReadOptions, member
-from monitor.formats.conversions import by_bytes
 from monitor.formats.metadata import stated_step
-from monitor.formats.packed import Packed
-from monitor.formats.protobuf import Field, Varints, Wire
-from monitor.formats.regions import OCTET, SAVE_AGAIN, Region, whole
+from monitor.storage.files import Files
 
 # ir_version, then the tag of another of the model's fields.
 _START = re.compile(rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a\x42\x72]")

@@ -4,27 +4,15 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from monitor.diff.files import Files
 from monitor.errors import CheckpointError, Corrupt, NotWeights, Unsupported, from_os_error
-from monitor.formats import (
-    archive,
-    dcp,
-    gguf,
-    keras,
-    layout,
-    limits,
-    npy,
-    onnx,
-    pytorch,
-    safetensors,
-    sharded,
-    strangers,
-)
+from monitor.formats import dcp, gguf, keras, layout, limits, npy, onnx, pytorch, safetensors, sharded, unrecognized
+from monitor.formats.binary import archive
+from monitor.formats.binary.regions import SAVE_AGAIN, Region, whole
 from monitor.formats.checkpoint import Checkpoint, ReadOptions, confined
 from monitor.formats.metadata import plain
-from monitor.formats.regions import SAVE_AGAIN, Region, whole
 from monitor.formats.selection import select
-from monitor.text import some_of
+from monitor.storage.files import Files
+from monitor.util.text import some_of
 
 _HEAD_BYTES = 4096
 
@@ -100,7 +88,7 @@ def _read_file(region: Region, files: Files, options: ReadOptions) -> Checkpoint
         return pytorch.read_pickles(region, files, options)
     if onnx.recognises(head):
         return onnx.read(region, files, options)
-    raise strangers.refusal(Path(region.path), head)
+    raise unrecognized.refusal(Path(region.path), head)
 
 
 def _read_zip(zipped: archive.Archive, options: ReadOptions) -> Checkpoint:

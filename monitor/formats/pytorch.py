@@ -6,16 +6,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from monitor.diff.files import Files
 from monitor.errors import Corrupt, NotWeights, Unsupported
-from monitor.formats import limits, metadata, npy, unpickle
-from monitor.formats.archive import Archive
+from monitor.formats import limits, metadata, npy
+from monitor.formats.binary.archive import Archive
+from monitor.formats.binary.regions import SAVE_AGAIN, Region
 from monitor.formats.checkpoint import Checkpoint, ReadOptions
-from monitor.formats.pickled_tensors import CARRIERS, STORAGE_DTYPES, Builder, Storage, bytes_of, is_tensor
-from monitor.formats.regions import SAVE_AGAIN, Region
-from monitor.formats.tree import fields_of
-from monitor.formats.unpickle import Blob, Global, Instance
-from monitor.formats.weights import Weights, find_weights
+from monitor.formats.torch import unpickle
+from monitor.formats.torch.pickled_tensors import CARRIERS, STORAGE_DTYPES, Builder, Storage, bytes_of, is_tensor
+from monitor.formats.torch.tree import fields_of
+from monitor.formats.torch.unpickle import Blob, Global, Instance
+from monitor.formats.torch.weights import Weights, find_weights
+from monitor.storage.files import Files
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _PICKLE = re.compile(rb"\x80(?:[\x02\x03][\x8a}\](c]|[\x04\x05][\x95}\]])")

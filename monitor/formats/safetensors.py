@@ -7,14 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from monitor.diff.files import Files
 from monitor.diff.tensor import Contiguous, Tensor
 from monitor.errors import Corrupt
-from monitor.formats import jsontext, limits
+from monitor.formats import limits
+from monitor.formats.binary import jsontext
+from monitor.formats.binary.packed import Packed
+from monitor.formats.binary.regions import OCTET, SAVE_AGAIN, Region
 from monitor.formats.checkpoint import Checkpoint, ReadOptions
 from monitor.formats.metadata import stated_step
-from monitor.formats.packed import Packed
-from monitor.formats.regions import OCTET, SAVE_AGAIN, Region
+from monitor.storage.files import Files
 
 _WHOLE_BYTES = {
     "BOOL": "bool",

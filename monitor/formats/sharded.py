@@ -4,13 +4,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from monitor.diff.files import Files
 from monitor.diff.tensor import Tensor
 from monitor.errors import CheckpointError, Corrupt, NotWeights
-from monitor.formats import jsontext, limits
+from monitor.formats import limits
+from monitor.formats.binary import jsontext
+from monitor.formats.binary.regions import Region
 from monitor.formats.checkpoint import Checkpoint, ReadOptions, member
 from monitor.formats.metadata import plain
-from monitor.formats.regions import Region
+from monitor.storage.files import Files
 
 _REMEDY = "save or copy the whole checkpoint again"
 

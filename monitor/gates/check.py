@@ -18,7 +18,7 @@ from monitor.formats.checkpoint import Checkpoint, ReadOptions
 from monitor.formats.selection import is_wanted, remapped
 from monitor.gates.model import read_model
 from monitor.gates.settings import CheckSettings, Verdict, settings_from
-from monitor.text import counted, some_of
+from monitor.util.text import counted, some_of
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import AfterValidator, Field, ValidationError
 
 from monitor.errors import UserError
-from monitor.setting_types import ConfigLocation, ConfigPath, RemapRules, Section, Strings
+from monitor.util.setting_types import ConfigLocation, ConfigPath, RemapRules, Section, Strings
 
 TOKENIZER_FILES = (
     "tokenizer*.json",

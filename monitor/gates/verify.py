@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from monitor.api import Location, open_location
-from monitor.diff.compare import Effort, Progress, compare
+from monitor.diff.compare import ExecutionOptions, Progress, compare
 from monitor.diff.hints import find_remap, suggestions
 from monitor.diff.names import rewrapped
 from monitor.diff.results import DiffKind, TensorDiff
@@ -16,7 +16,7 @@ from monitor.formats.checkpoint import Checkpoint, ReadOptions
 from monitor.formats.selection import select
 from monitor.gates.settings import Verdict, VerifySettings, settings_from
 from monitor.gates.transposed import transposed_note
-from monitor.text import counted
+from monitor.util.text import counted
 
 
 class UnknownTensor(Unsupported):
@@ -69,8 +69,8 @@ def verify_checkpoint(candidate: Location, reference: Location, **settings: Any)
     return verify(open_location(candidate), open_location(chosen.reference), chosen)
 
 
-def verify_gate(checkpoint: Checkpoint, settings: VerifySettings, effort: Effort | None = None) -> Verdict:
-    report = verify(checkpoint, open_location(settings.reference), settings, effort=effort)
+def verify_gate(checkpoint: Checkpoint, settings: VerifySettings, execution: ExecutionOptions | None = None) -> Verdict:
+    report = verify(checkpoint, open_location(settings.reference), settings, execution=execution)
     figures: dict[str, float] = {
         "total_compared": report.total_compared,
         "total_passed": report.total_passed,
@@ -88,7 +88,7 @@ def verify(
     settings: VerifySettings,
     *,
     only: Collection[str] = (),
-    effort: Effort | None = None,
+    execution: ExecutionOptions | None = None,
     progress: Progress | None = None,
 ) -> VerifyReport:
     filters = ReadOptions(include=settings.include, exclude=settings.exclude)
@@ -107,7 +107,7 @@ def verify(
         or (found[name].numel == wanted[name].numel and not settings.strict_shapes)
     }
     comparison = compare(
-        {name: wanted[name] for name in aligned}, aligned, settings.threshold, effort, progress=progress
+        {name: wanted[name] for name in aligned}, aligned, settings.threshold, execution, progress=progress
     )
     diffs = {diff.name: diff for diff in comparison.diffs}
     tensors = [_judged(name, wanted[name], found[name], diffs.get(name), settings.threshold) for name in shared]

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from monitor.setting_types import Section, Strings
+from monitor.util.setting_types import Section, Strings
 
 Severity = Literal["info", "warning", "critical"]
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from sqlalchemy import Connection
 
-from monitor.rules.spike import Baseline
-from monitor.rules.stream import Memory
+from monitor.rules.stream.judge import Memory
+from monitor.rules.stream.spike import Baseline
 from monitor.store import federations, streams
 from monitor.store.database import Record
 

@@ -12,11 +12,14 @@ from sqlalchemy import URL, Connection, Row, Table, create_engine, event, inspec
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.exc import DBAPIError, InterfaceError, OperationalError
 
-from monitor.errors import Away, UserError, install_hint
+from monitor.errors import ServiceUnavailable, UserError, install_hint
 from monitor.store.address import shown
 
 Record = Row[*tuple[Any, ...]]
-REVISIONS = ("0001",)
+_PACKAGE = Path(__file__).parents[1]
+MIGRATIONS = _PACKAGE / "migrations" if (_PACKAGE / "migrations").is_dir() else _PACKAGE.parent / "migrations"
+"""The wheel has them inside the package, and a checkout at its root."""
+REVISIONS = sorted(script.name[:4] for script in MIGRATIONS.glob("versions/[0-9]*.py"))
 _MIGRATION_LOCK = 0x636B70746D6F6E  # "ckptmon"
 _POSTGRES_DEFAULTS = {
     "connect_timeout": 5,
@@ -27,11 +30,11 @@ _POSTGRES_DEFAULTS = {
 _READ_ONLY = "25006"  # what a Postgres that has become a standby answers
 
 
-class DatabaseAway(Away):
+class DatabaseUnavailable(ServiceUnavailable):
     pass
 
 
-class DatabaseBusy(DatabaseAway):
+class DatabaseBusy(DatabaseUnavailable):
     """Another writer holds SQLite. Even a single run waits for that."""
 
 
@@ -65,7 +68,7 @@ class Database:
                 or getattr(error.orig, "sqlstate", "") == _READ_ONLY
             ):
                 is_busy = getattr(error.orig, "sqlite_errorname", "").startswith("SQLITE_BUSY")
-                raise (DatabaseBusy if is_busy else DatabaseAway)(
+                raise (DatabaseBusy if is_busy else DatabaseUnavailable)(
                     f"{shown(self.url)}: the database is away ({cause})"
                 ) from None
             raise
@@ -92,7 +95,7 @@ class Database:
             if not self._is_sqlite:
                 connection.execute(text("SELECT pg_advisory_xact_lock(:key)"), {"key": _MIGRATION_LOCK})
             config = Config(attributes={"connection": connection})
-            config.set_main_option("script_location", str(Path(__file__).with_name("migrations")).replace("%", "%%"))
+            config.set_main_option("script_location", str(MIGRATIONS).replace("%", "%%"))
             try:
                 command.upgrade(config, "head")
             except DBAPIError as error:

@@ -15,7 +15,7 @@ from monitor.diff.names import layer_of
 from monitor.diff.results import DiffKind, DiffSummary, TensorDiff, as_dict
 from monitor.store.database import Database
 from monitor.store.schema import diff, stream, tensor, tensor_diff
-from monitor.text import printable
+from monitor.util.text import printable
 
 # As the view `tensor_history` decodes them.
 _KINDS = {

@@ -14,7 +14,7 @@ from monitor.rules.problem import Problem
 from monitor.rules.settings import Rules
 from monitor.store.database import Record
 from monitor.store.schema import checkpoint, finding, stream
-from monitor.text import printable
+from monitor.util.text import printable
 
 HOLDS, PASSED, OVER = "holds", "passed", "over"
 """An event has PASSED once a later checkpoint has come; it is OVER when it has also been shown for long enough."""
@@ -27,7 +27,7 @@ _WITH_STREAM = select(finding, stream.c.name.label("stream"), stream.c.folder, s
 
 
 @dataclass(frozen=True, slots=True)
-class Occasion:
+class FindingLocation:
     stream_id: int
     checkpoint_id: int | None
     step: int | None
@@ -39,7 +39,7 @@ def holding(connection: Connection, stream_id: int) -> list[Record]:
 
 
 def raise_new(
-    connection: Connection, at: Occasion, problems: Iterable[Problem], known: Sequence[Record], rules: Rules
+    connection: Connection, at: FindingLocation, problems: Iterable[Problem], known: Sequence[Record], rules: Rules
 ) -> list[Problem]:
     """Store the problems that are news beside the `known` findings, and return them."""
     raised = []

@@ -1,13 +1,13 @@
 """The order in which jobs are handed out."""
 
-from monitor.pipeline.backlog import Backlog
-from monitor.pipeline.jobs import Job
-from monitor.watch.naming import Place
-from monitor.watch.version import Version
+from monitor.daemon.job import Job
+from monitor.daemon.jobs.backlog import Backlog
+from monitor.naming.file_set import FileSet
+from monitor.naming.streams import StreamPosition
 
 
 def job(stream, step):
-    return Job("w", Version(f"{stream}{step}", "", "", ()), Place(stream, step), 0)
+    return Job("w", FileSet(f"{stream}{step}", "", "", ()), StreamPosition(stream, step), 0)
 
 
 def drain(backlog, count):
@@ -26,7 +26,7 @@ def test_a_long_stream_does_not_starve_the_others():
 
 def test_a_stream_waits_for_an_earlier_step_that_is_about_to_come():
     backlog = Backlog()
-    backlog.expect("w", [Place("a", 1)])
+    backlog.expect("w", [StreamPosition("a", 1)])
     backlog.add([job("a", 2), job("b", 1)])
     assert drain(backlog, 1) == ["b1"]
     backlog.add([job("a", 1)])

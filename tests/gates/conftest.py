@@ -6,7 +6,7 @@ from safetensors.numpy import save_file
 from typer.testing import CliRunner
 
 from monitor.cli import check, diff, inspect, probe, verify
-from monitor.hub import DownloadFailed, fetch_weights
+from monitor.formats.hub import DownloadFailed, fetch_weights
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from safetensors.numpy import load_file, save
 
 from monitor import open_checkpoint, verify_checkpoint
 from monitor.errors import Corrupt, Missing, Unreadable, Unsupported
-from monitor.hub import DownloadFailed, fetch_weights
+from monitor.formats.hub import DownloadFailed, fetch_weights
 
 constants = pytest.importorskip("huggingface_hub.constants")
 

@@ -9,9 +9,9 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from monitor import CheckpointError, probe_checkpoints
+from monitor.formats.hub import fetch_files
 from monitor.gates.probe.process import ProbeFailed, probe_gate
 from monitor.gates.settings import PROBE_FILES, ProbeSettings, is_probe_file
-from monitor.hub import fetch_files
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")

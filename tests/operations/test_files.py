@@ -7,10 +7,10 @@ import subprocess
 import pytest
 
 from config.generator.alerts import GROUPS, alert_name
-from monitor import metrics
-from monitor.exporter import Exporter
 from monitor.rules.settings import Rules
 from monitor.store.overview import Overview
+from monitor.web import metrics
+from monitor.web.exporter import Exporter
 from tests.operations.servers import CONFIG, ROOT, sample
 from tests.support.commands import program
 

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from monitor.federation.simulation import Fault, Scenario, simulate
+from monitor.demo.simulation import Fault, Scenario, simulate
 from monitor.hooks import RoundWriter
 from tests.operations import servers
 from tests.operations.servers import CONFIG, Prometheus

@@ -13,14 +13,14 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
-from monitor import hub
 from monitor.api import open_location
 from monitor.diff.names import bare
 from monitor.diff.tensor import is_integral
 from monitor.errors import CheckpointError, Corrupt, Missing, Unsupported
+from monitor.formats import hub
 from monitor.formats.checkpoint import Checkpoint
 from monitor.gates.settings import PROBE_FILES, TOKENIZER_FILES
-from monitor.text import counted, some_of
+from monitor.util.text import counted, some_of
 
 _LOCAL_ONLY: dict[str, Any] = {"local_files_only": True, "trust_remote_code": False}
 

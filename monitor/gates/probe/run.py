@@ -15,7 +15,7 @@ from monitor.gates.probe.outputs import Movement, movement, outputs
 from monitor.gates.probe.report import BatchTensor, MovedText, ProbeReport
 from monitor.gates.probe.texts import Text
 from monitor.gates.settings import InvalidSetting, ProbeSettings
-from monitor.text import counted, some_of
+from monitor.util.text import counted, some_of
 
 _MOVED_MOST = 10
 

@@ -1,0 +1,1 @@
+"""The long-running process: watch folders, take snapshots, compare, and record."""

@@ -1,0 +1,1 @@
+"""Send new findings to people."""

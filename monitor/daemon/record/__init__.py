@@ -1,0 +1,1 @@
+"""What a checkpoint or a round writes into the history."""

@@ -1,0 +1,1 @@
+"""Private copies of checkpoints, which outlive the trainer's clean-up."""

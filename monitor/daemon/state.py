@@ -1,0 +1,94 @@
+"""The state folder: its lock, and the little that must be known while the database is away."""
+
+import fcntl
+import json
+import os
+import socket
+import threading
+import time
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any
+
+from monitor.config.settings import Folder
+from monitor.errors import UserError
+from monitor.util.text import printable
+
+FORMAT = 1
+
+
+def default_name(path: Path, taken: Collection[str] = ()) -> str:
+    """The folder's name, with as many parents as set it apart: many runs have a folder called `checkpoints`."""
+    tails = (printable("/".join(path.parts[start:])) for start in range(len(path.parts) - 1, 0, -1))
+    return next((name for name in tails if name not in taken), printable(str(path)))
+
+
+class StateFolder:
+    def __init__(self, path: Path) -> None:
+        self.path, self._file = path, path / "state.json"
+        self._lock = threading.Lock()
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+            self._held = os.open(path / "lock", os.O_RDWR | os.O_CREAT, 0o600)
+            fcntl.flock(self._held, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self._content: dict[str, Any] = json.loads(self._file.read_bytes()) if self._file.exists() else {}
+        except BlockingIOError:
+            raise UserError(
+                f"{path}: another ckptmon is using this state folder; stop it or give another --state-dir."
+            ) from None
+        except OSError as error:
+            raise UserError(
+                f"{path}: cannot use the state folder ({error.strerror}); give another --state-dir."
+            ) from None
+        except ValueError:
+            raise UserError(f"{self._file}: it is damaged; restore it, or delete it and give the old --site.") from None
+        if self._content.setdefault("format", FORMAT) > FORMAT:
+            raise UserError(f"{path}: a newer ckptmon wrote this state folder; upgrade ckptmon.")
+
+    def site(self, wanted: str | None) -> str:
+        """Remembered, since a container gets a new host name at each start."""
+        site: str = wanted or self._content.get("site") or socket.gethostname()
+        self._remember("site", site)
+        return site
+
+    def names(self, folders: Sequence[Folder]) -> list[str]:
+        """A default name is never reused for another path, or two runs would be compared with each other."""
+        names: dict[str, str] = dict(self._content.get("names", {}))
+        for folder in folders:
+            if not folder.name and str(folder.path) not in names:
+                taken = {*names.values(), *(other.name for other in folders if other.name)}
+                names[str(folder.path)] = default_name(folder.path, taken)
+        self._remember("names", names)
+        return [folder.name or names[str(folder.path)] for folder in folders]
+
+    def watched_since(self, name: str) -> float:
+        """What is older than this was backfill, however many restarts it takes to get through it."""
+        since: float = self._content.get(f"watched since {name}", time.time())
+        self._remember(f"watched since {name}", since)
+        return since
+
+    def passed_over(self, name: str) -> dict[str, str] | None:
+        """The signatures, by path, of what `backfill` left out. None before a folder's first scan."""
+        passed: dict[str, str] | None = self._content.get(f"passed over in {name}")
+        return passed
+
+    def pass_over(self, name: str, signatures: dict[str, str]) -> None:
+        self._remember(f"passed over in {name}", signatures)
+
+    def _remember(self, key: str, value: object) -> None:
+        with self._lock:
+            if self._content.get(key) == value:
+                return
+            draft = self._file.with_suffix(".draft")
+            try:
+                with draft.open("w") as file:
+                    json.dump(self._content | {key: value}, file)
+                    file.flush()
+                    os.fsync(file.fileno())
+                draft.replace(self._file)
+            except OSError as error:
+                raise UserError(f"{self._file}: cannot write it ({error.strerror}); make room on its disk.") from None
+            self._content[key] = value
+
+    def close(self) -> None:
+        os.close(self._held)

@@ -1,0 +1,1 @@
+"""Find the checkpoints in a watched folder, and tell when each is complete."""

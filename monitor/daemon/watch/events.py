@@ -1,0 +1,178 @@
+"""File events. They say where to look and whether a write is open; what is there is for a scan to say."""
+
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from watchdog import events
+from watchdog.observers import Observer
+from watchdog.observers.api import BaseObserver
+
+from monitor.formats.layout import may_be_part
+from monitor.util import logs
+
+# Without opens and read-only closes, which our own reads and a trainer's data loader would raise by the thousand.
+_WANTED: list[type[events.FileSystemEvent]] = [
+    events.FileCreatedEvent,
+    events.FileModifiedEvent,
+    events.FileClosedEvent,
+    events.FileMovedEvent,
+    events.FileDeletedEvent,
+    events.DirCreatedEvent,
+    events.DirMovedEvent,
+    events.DirDeletedEvent,
+    events.EventsLostEvent,
+]
+_TIME_TO_START = 1.0
+
+
+@dataclass(slots=True)
+class Note:
+    """What was heard of one file."""
+
+    at: float
+    writing: bool = False
+    saves: int = 0
+    """Versions that were finished, by a close after writing or by a rename."""
+
+
+@dataclass(slots=True)
+class Changes:
+    folders: set[str] = field(default_factory=set)
+    trees: set[str] = field(default_factory=set)
+    """Folders that came or went whole."""
+    saved: set[str] = field(default_factory=set)
+    renamed: set[str] = field(default_factory=set)
+    """Files that moved on to another name."""
+    moved_trees: set[str] = field(default_factory=set)
+
+
+def _retire(observer: BaseObserver) -> None:
+    """The watches go now and the rest later: stopped before its first read, watchdog leaks its inotify instance."""
+    observer.unschedule_all()
+    later = threading.Timer(_TIME_TO_START, observer.stop)
+    later.daemon = True
+    later.start()
+
+
+class Listener(events.FileSystemEventHandler):
+    def __init__(self, root: Path, wake: Callable[[], None], ignored: Path, is_named: Callable[[str], bool]) -> None:
+        self._is_named = is_named
+        self._real_root = str(root)
+        self._root, self._wake, self._ignored = str(root), wake, f"{ignored}/"
+        self._lock = threading.Lock()
+        self._notes: dict[str, Note] = {}
+        self._changes = Changes()
+        self._observer: BaseObserver | None = None
+
+    @property
+    def listening(self) -> bool:
+        return self._observer is not None and any(emitter.is_alive() for emitter in self._observer.emitters)
+
+    def start(self) -> None:
+        """Raises OSError where the system has no watches left."""
+        self.stop()
+        self._real_root = os.path.realpath(self._root)  # a watch on a link would hear only of the link
+        self._observer = Observer()
+        try:
+            self._observer.start()
+            self._observer.schedule(self, self._real_root, recursive=True, event_filter=_WANTED)
+        except OSError:
+            self.stop()
+            raise
+
+    def has_watches_left(self) -> bool:
+        """watchdog goes on in silence when a new folder gets no watch, so this asks for one more."""
+        probe = Observer()
+        try:
+            probe.start()
+            probe.schedule(events.FileSystemEventHandler(), self._real_root, event_filter=[events.DirDeletedEvent])
+        except OSError:
+            return False
+        finally:
+            _retire(probe)
+        return True
+
+    def stop(self) -> None:
+        if self._observer:
+            _retire(self._observer)
+        self._observer = None
+        with self._lock:
+            self._notes.clear()
+
+    def take_changes(self) -> Changes:
+        with self._lock:
+            changes, self._changes = self._changes, Changes()
+        return changes
+
+    def has_news_of(self, folder: str) -> bool:
+        with self._lock:
+            return folder in self._changes.folders or any(folder.startswith(tree) for tree in self._changes.trees)
+
+    def note(self, path: str) -> Note | None:
+        return self._notes.get(path)
+
+    def forget(self, paths: list[str], before: float) -> None:
+        with self._lock:
+            for path in paths:
+                if (note := self._notes.get(path)) and note.at <= before:
+                    del self._notes[path]
+
+    def forget_older(self, before: float) -> None:
+        with self._lock:
+            self._notes = {path: note for path, note in self._notes.items() if note.at > before}
+
+    def dispatch(self, event: events.FileSystemEvent) -> None:
+        try:
+            with self._lock:
+                worth_a_look = self._take(event, self._as_given(event.src_path), self._as_given(event.dest_path))
+            if worth_a_look:
+                self._wake()
+        except Exception:  # one exception would end watchdog's dispatching for good
+            logs.event("event_failed", logging.ERROR, traceback=True)
+
+    def _as_given(self, path: str | bytes) -> str:
+        return os.fsdecode(path).replace(self._real_root, self._root, 1)
+
+    def _take(self, event: events.FileSystemEvent, source: str, target: str) -> bool:
+        if source.startswith(self._ignored):
+            return False
+        if isinstance(event, events.EventsLostEvent):
+            self._notes.clear()  # a close may be among the lost
+            self._changes.trees.add(self._root)
+            return True
+        if event.is_directory:
+            self._changes.trees.update(filter(None, (source, target)))
+            self._changes.moved_trees.update([source] if target else [])
+            return True
+        if isinstance(event, events.FileMovedEvent):
+            self._notes.pop(source, None)
+            if may_be_part(source.rpartition("/")[2]) or self._is_named(source):
+                self._changes.renamed.add(source)
+                self._changes.folders.add(source.rpartition("/")[0])
+        path = target or source
+        folder, _, name = path.rpartition("/")
+        if not (may_be_part(name) or self._is_named(path)):
+            return bool(self._changes.renamed)
+        note = self._notes.setdefault(path, Note(time.monotonic()))
+        if not isinstance(event, events.FileAttribEvent) and (note.writing or event.event_type != "closed"):
+            note.at = time.monotonic()
+        if isinstance(event, events.FileDeletedEvent):
+            note.writing = False
+            if not note.saves:
+                del self._notes[path]
+        elif isinstance(event, events.FileMovedEvent) or (isinstance(event, events.FileClosedEvent) and note.writing):
+            note.writing, note.saves = False, note.saves + 1
+            self._changes.saved.add(path)
+        elif isinstance(event, events.FileModifiedEvent) and not isinstance(event, events.FileAttribEvent):
+            if note.writing:
+                return False  # a large save is thousands of these
+            note.writing = True
+        elif isinstance(event, events.FileCreatedEvent):
+            self._changes.saved.add(path)
+        self._changes.folders.add(folder)
+        return True

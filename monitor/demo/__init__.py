@@ -1,0 +1,1 @@
+"""A small simulated federation, for `ckptmon demo`."""

@@ -1,1 +1,0 @@
-"""Federated learning: rounds, clients, their rules, and the hooks that save them."""

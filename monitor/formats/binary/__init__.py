@@ -1,0 +1,1 @@
+"""Helpers that locate and decode bytes, for any format."""

@@ -1,0 +1,127 @@
+"""Sources that turn another source's values into the tensor's. Each can start at any element."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from monitor.diff.tensor import Array, Source, Tensor
+from monitor.formats.binary.regions import OCTET, Region
+from monitor.storage.files import Files
+
+
+@dataclass(frozen=True, slots=True)
+class _InPlace:
+    stored: Source
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.stored.dtype
+
+    @property
+    def sequential(self) -> bool:
+        return self.stored.sequential
+
+
+@dataclass(frozen=True, slots=True)
+class Swapped(_InPlace):
+    """Values in the other byte order."""
+
+    def read(self, files: Files, start: int, out: Array) -> None:
+        self.stored.read(files, start, out)
+        out.view(f"u{out.itemsize // 2 if out.dtype.kind == 'c' else out.itemsize}").byteswap(inplace=True)
+
+
+@dataclass(frozen=True, slots=True)
+class Flagged(_InPlace):
+    """torch conjugates and negates lazily: it sets a flag and leaves the storage as it was."""
+
+    conjugate: bool
+    negate: bool
+
+    def read(self, files: Files, start: int, out: Array) -> None:
+        self.stored.read(files, start, out)
+        if self.conjugate and out.dtype.kind == "c":
+            np.conjugate(out, out=out)
+        if self.negate and out.dtype.kind != "b":
+            np.negative(out, out=out)
+
+
+@dataclass(frozen=True, slots=True)
+class Affine:
+    """Quantised integers, with a scale and a zero point for each of `channels` runs of `run` elements in turn."""
+
+    stored: Source
+    scales: Source
+    zero_points: Source
+    channels: int
+    run: int
+    dtype = np.dtype(np.float32)
+
+    @property
+    def sequential(self) -> bool:
+        return self.stored.sequential
+
+    def read(self, files: Files, start: int, out: Array) -> None:
+        channel = np.arange(start, start + len(out)) // self.run % self.channels
+        first = int(channel.min())
+        channel -= first
+        scales, zero_points = (
+            _read(files, source, first, int(channel.max()) + 1) for source in (self.scales, self.zero_points)
+        )
+        with np.errstate(all="ignore"):
+            steps = _read(files, self.stored, start, len(out)) - zero_points.astype(np.float64)[channel]
+            out[:] = steps * scales.astype(np.float32)[channel]
+
+
+@dataclass(frozen=True, slots=True)
+class Joined:
+    """The bytes of several sources, each with its size in bytes, one after another."""
+
+    parts: tuple[tuple[Source, int], ...]
+    dtype = OCTET
+
+    @property
+    def sequential(self) -> bool:
+        return any(source.sequential for source, _ in self.parts)
+
+    def read(self, files: Files, start: int, out: Array) -> None:
+        for source, size in self.parts:
+            if (count := min(size - start, len(out))) > 0:
+                width = source.dtype.itemsize
+                first, skip = divmod(start, width)
+                values = _read(files, source, first, -(-(skip + count) // width))
+                out[:count] = values.view(np.uint8)[skip : skip + count]
+                out = out[count:]
+            start = max(0, start - size)
+
+
+def _read(files: Files, source: Source, start: int, count: int) -> Array:
+    values = np.empty(count, source.dtype)
+    source.read(files, start, values)
+    return values
+
+
+def native(region: Region, dtype: np.dtype[Any]) -> Source:
+    """The region's values, where `dtype` may have either byte order."""
+    return region.values(dtype) if dtype.isnative else Swapped(region.values(dtype.newbyteorder("=")))
+
+
+def is_number(dtype: np.dtype[Any]) -> bool:
+    """Long doubles are left out: their bytes mean different things on different processors."""
+    return dtype.kind in "biufc" and dtype.char not in "gG"
+
+
+def by_bytes(
+    name: str,
+    shape: tuple[int, ...],
+    dtype: str,
+    why: str,
+    parts: Iterable[tuple[Source, int]],
+    device: str | None = None,
+) -> Tensor:
+    """A tensor that we cannot decode, and can still compare by what is stored for it."""
+    joined = Joined(tuple(parts))
+    size = sum(size for _, size in joined.parts)
+    return Tensor(name, shape, dtype, size, joined if joined.parts else None, why, device)

@@ -1,0 +1,1 @@
+"""Helpers for the formats that torch writes: pickles, and the tensors in them."""

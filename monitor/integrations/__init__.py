@@ -1,0 +1,1 @@
+"""Save a federation's rounds from inside the aggregator."""

@@ -1,0 +1,1 @@
+"""Which files form a stream, and in what order."""

@@ -1,1 +1,0 @@
-"""The way of a checkpoint: intake, backlog, reading, recording."""

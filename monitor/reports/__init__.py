@@ -1,0 +1,1 @@
+"""What status, history, the pages and the API show, as data."""

@@ -1,0 +1,1 @@
+"""Rules about one stream's checkpoints."""

@@ -1,1 +1,0 @@
-"""What is there, what belongs together, and what is complete."""

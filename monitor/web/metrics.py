@@ -1,0 +1,153 @@
+"""Every metric: its name, its labels, and how it follows from the database and the daemon's health."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from monitor.diff.results import DiffKind
+from monitor.store.database import Record
+from monitor.store.overview import Overview
+
+_MODES = ("events", "polling", "absent")
+_STATUSES = ("ok", "duplicate", "corrupt", "unreadable", "unsupported", "missed")
+_LATEST = {
+    "last_step": ("step", "Step of the newest checkpoint."),
+    "last_checkpoint_timestamp_seconds": ("at", "When the newest checkpoint came."),
+    "changed_elements": ("changed_elements", "Elements that moved by more than the threshold in the latest diff."),
+    "max_abs_diff": ("max_abs_diff", "Largest change of an element in the latest diff."),
+    "relative_change_ratio": ("relative_change", "L2 distance over the old L2 norm in the latest diff."),
+    "cosine_similarity": ("cosine_similarity", "Cosine between the old and the new weights in the latest diff."),
+    "nonfinite_elements": ("nonfinite_elements", "NaN and infinite values in the newest checkpoint."),
+}
+_PROBE = {
+    "probe_changed_ratio": ("changed_share", "Share of top predictions that the latest probe saw change."),
+    "probe_kl_divergence": ("kl_divergence", "Mean KL divergence in the latest probe, in nats."),
+}
+_ROUND = {
+    "federation_round": ("round", "The last round that was judged."),
+    "federation_clients_reporting": ("clients", "Clients that reported in that round."),
+    "federation_clients_flagged": ("flagged", "Clients that a rule objected to in that round."),
+    "federation_median_update_norm": ("median_norm", "Median L2 norm of that round's updates."),
+    "federation_residual_ratio": ("residual", "Share of the global step that no weighted sum of updates explains."),
+}
+_CLIENT = {
+    "client_update_norm": ("norm", "L2 norm of the client's last judged update."),
+    "client_norm_ratio": ("norm_ratio", "That norm over its round's median."),
+    "client_own_cosine": ("own_cosine", "Cosine of that update to the client's recent ones."),
+    "client_global_cosine": ("global_cosine", "Cosine of that update to the last global step."),
+    "client_weight_ratio": ("weight", "The client's recovered weight in the global step."),
+}
+
+Samples = Iterable[tuple[Sequence[str], Any]]
+
+
+@dataclass(frozen=True, slots=True)
+class FolderHealth:
+    mode: str
+    last_scan_at: float
+    unreadable_folders: int
+
+
+@dataclass(frozen=True, slots=True)
+class Health:
+    backlog: int
+    snapshot_bytes: int
+    snapshot_room: int
+    database_up: bool
+    rescan_seconds: float
+    webhook_failures: int
+    folders: Mapping[str, FolderHealth]
+
+
+def _family(kind: Any, name: str, meaning: str, labels: Sequence[str], samples: Samples) -> Metric:
+    family = kind(f"ckptmon_{name}", meaning, labels=labels)
+    for values, number in samples:
+        if number is not None:
+            family.add_metric(values, float(number))
+    metric: Metric = family
+    return metric
+
+
+def _gauge(name: str, meaning: str, labels: Sequence[str], samples: Samples) -> Metric:
+    return _family(GaugeMetricFamily, name, meaning, labels, samples)
+
+
+def _counter(name: str, meaning: str, labels: Sequence[str], samples: Samples) -> Metric:
+    return _family(CounterMetricFamily, name, meaning, labels, samples)
+
+
+def of_daemon(health: Health) -> Iterator[Metric]:
+    for name, meaning, value in (
+        ("backlog_checkpoints", "Checkpoints that are complete and not yet recorded.", health.backlog),
+        ("snapshot_bytes", "Size of all snapshots.", health.snapshot_bytes),
+        ("snapshot_room_bytes", "How much more snapshots may take.", health.snapshot_room),
+        ("database_up", "Whether the database answers and takes writes.", health.database_up),
+        ("rescan_interval_seconds", "How often each folder is to be listed in full.", health.rescan_seconds),
+    ):
+        yield _gauge(name, meaning, (), [((), value)])
+    yield _counter("webhook_failures", "Failed attempts to call the webhook.", (), [((), health.webhook_failures)])
+    folders = health.folders.items()
+    scans = [((name,), folder.last_scan_at) for name, folder in folders]
+    yield _gauge("last_scan_timestamp_seconds", "When the folder was last listed in full.", ["folder"], scans)
+    modes = [((name, mode), folder.mode == mode) for name, folder in folders for mode in _MODES]
+    yield _gauge("watch_mode", "How the folder is watched: 1 for its present mode.", ["folder", "mode"], modes)
+    closed = [((name,), folder.unreadable_folders) for name, folder in folders]
+    yield _gauge("unreadable_folders", "Folders under it that cannot be listed.", ["folder"], closed)
+
+
+def of_history(overview: Overview, max_clients: int) -> Iterator[Metric]:
+    streams = _capped(overview.streams, max_clients)
+    yield from _of_streams(streams)
+    labels = ("stream", "rule", "severity")
+    findings = [((row.name, row.rule, row.severity), row) for row in overview.findings]
+    yield _gauge("findings_open", "Findings that are open.", labels, [(key, row.open) for key, row in findings])
+    meaning = "When the last finding that is not acknowledged occurred."
+    yield _gauge("last_finding_timestamp_seconds", meaning, labels, [(key, row.last) for key, row in findings])
+    for name, (column, meaning) in _ROUND.items():
+        yield _gauge(name, meaning, ["federation"], [((row.name,), getattr(row, column)) for row in overview.rounds])
+    kept = {row.id for row in streams}
+    clients = {(row.name, row.client): row for row in overview.clients if row.id in kept}
+    for name, (column, meaning) in _CLIENT.items():
+        yield _gauge(
+            name, meaning, ["federation", "client"], [(key, getattr(row, column)) for key, row in clients.items()]
+        )
+
+
+def _capped(streams: Sequence[Record], max_clients: int) -> list[Record]:
+    """The first clients to appear keep their series. Findings are exported for all."""
+    seen: Counter[int] = Counter()
+    kept = []
+    for row in streams:
+        seen[row.federation_id] += row.client is not None
+        if row.client is None or seen[row.federation_id] <= max_clients:
+            kept.append(row)
+    return kept
+
+
+def _of_streams(streams: Sequence[Record]) -> Iterator[Metric]:
+    # Zeros are exported too: a counter that is first seen at 1 never trips increase().
+    statuses = [((row.name, status), row.tallies.get(status, 0)) for row in streams for status in _STATUSES]
+    yield _counter("checkpoints", "Checkpoints recorded, by their status at the time.", ["stream", "status"], statuses)
+    kinds = [((row.name, kind.value), row) for row in streams for kind in DiffKind]
+    totals = [(key, row.tallies.get(key[1], 0)) for key, row in kinds]
+    yield _counter("tensor_diffs", "Tensors compared, by kind of change.", ["stream", "kind"], totals)
+    latest = [(key, row.latest.get("kinds", {}).get(key[1])) for key, row in kinds]
+    yield _gauge("tensors", "Tensors in the latest diff, by kind of change.", ["stream", "kind"], latest)
+    for name, (key, meaning) in _LATEST.items():
+        yield _gauge(name, meaning, ["stream"], [((row.name,), row.latest.get(key)) for row in streams])
+    layers = [((row.name, layer), change) for row in streams for layer, change in row.latest.get("layers", {}).items()]
+    yield _gauge(
+        "layer_relative_change_ratio", "A layer's relative change in the latest diff.", ["stream", "layer"], layers
+    )
+    gates = [((row.name, gate), result) for row in streams for gate, result in row.latest.get("gates", {}).items()]
+    passed = [(key, result["passed"]) for key, result in gates]
+    yield _gauge(
+        "gate_passed", "Whether the newest checkpoint passed verify, check or probe.", ["stream", "gate"], passed
+    )
+    for name, (figure, meaning) in _PROBE.items():
+        yield _gauge(
+            name, meaning, ["stream"], [(key[:1], result[figure]) for key, result in gates if key[1] == "probe"]
+        )

@@ -1,0 +1,185 @@
+"""Rounds through the real daemon, from real FedAvg training."""
+
+import random
+
+import numpy as np
+import pytest
+
+from monitor.demo.simulation import simulate
+from tests.support.daemon import save
+
+FINDINGS = "select client, rule, step from finding_history order by step, client, rule"
+STATISTICS = "select client, step, update_norm, norm_ratio, own_cosine, weight from client_history order by 2, 1"
+THE_FLIP = [("client-3", "client_direction", 11)]
+QUICK = "federation.grace_seconds = 0.3\n"
+
+
+@pytest.fixture(scope="module")
+def rounds():
+    return list(simulate(rounds=12))
+
+
+def save_global(root, trained):
+    save(root / f"global/round-{trained.number}.safetensors", trained.global_weights)
+
+
+def save_clients(root, trained, names=None):
+    for name in trained.client_weights if names is None else names:
+        save(root / f"clients/{name}/round-{trained.number}.safetensors", trained.client_weights[name])
+
+
+def save_all(root, rounds):
+    for trained in rounds:
+        save_clients(root, trained)
+        save_global(root, trained)
+
+
+def wait_judged(daemon, number):
+    daemon.wait_sql("select * from round_history where step = :number", number=number)
+
+
+def test_live_and_backfill_agree(daemons, database_url, rounds):
+    live, later = daemons(db=database_url, config=QUICK).start(), daemons()
+    for trained in rounds:
+        save_all(live.root / "deep/down", [trained])
+        live.wait_sql("select * from checkpoint_history where client is null", trained.number + 1)
+    wait_judged(live, 12)
+    save_all(later.root / "deep/down", rounds)
+    later.once()
+
+    assert live.sql(FINDINGS) == later.sql(FINDINGS) == THE_FLIP
+    assert live.sql(STATISTICS) == later.sql(STATISTICS)
+    assert live.sql("select old_path from diff_history where client = 'client-1' and step = 3") == [
+        (str(live.root / "deep/down/global/round-2.safetensors"),)
+    ]
+    ((residual, total),) = live.sql(
+        "select residual, (select sum(weight) from client_history where step = 5) from round_history where step = 5"
+    )
+    assert (residual < 1e-3, total) == (True, pytest.approx(1, abs=1e-3))
+    assert [live.metric(f"federation_{name}") for name in ("round", "clients_reporting", "clients_flagged")] == [
+        12,
+        8,
+        1,
+    ]
+    assert live.metric("client_own_cosine", client="client-3") < -0.3
+    assert live.metric("findings_open", stream="runs/deep/down/clients/client-3") == 1
+    assert len(live.snapshots()) == 3  # the last global models; no client's weights
+
+
+def test_deltas_in_a_layout_of_ones_own(daemon, rounds):
+    daemon.config = """federation = { global_pattern = "r{round}/server.*", client_pattern = "r{round}/{client}.*" }"""
+    for before, trained in zip([None, *rounds], rounds, strict=False):
+        save(daemon.root / f"r{trained.number}/server.safetensors", trained.global_weights)
+        for name, weights in trained.client_weights.items():
+            delta = {key: value - before.global_weights[key] for key, value in weights.items()}
+            save(daemon.root / f"r{trained.number}/{name}.safetensors", delta)
+    daemon.once()
+    assert daemon.sql(FINDINGS) == THE_FLIP
+    norm = np.sqrt(sum(np.square(value, dtype=float).sum() for value in delta.values()))
+    for column, view in (("update_norm", "client_history"), ("l2_distance", "diff_history")):
+        found = daemon.sql(f"select {column} from {view} where step = 12 and client = :name", name=name)
+        assert found == [(pytest.approx(norm),)]
+
+
+def test_files_come_in_any_order(daemons, rounds):
+    daemon = daemons(config=QUICK).start()
+    names = sorted(rounds[1].client_weights)
+    broken = {key: value * np.nan for key, value in rounds[1].client_weights[names[0]].items()}
+    save(daemon.root / f"clients/{names[0]}/round-1.safetensors", broken)
+    save(
+        daemon.root / f"clients/{names[1]}/round-1.safetensors",
+        dict(list(rounds[1].client_weights[names[1]].items())[1:]),
+    )
+    save_clients(daemon.root, rounds[1], names[2:-1])
+    daemon.wait_recorded(len(names) - 1)
+    assert daemon.sql(FINDINGS) == [(names[0], "non_finite", 1)]  # at once, with no global model yet
+
+    daemon.stop()
+    for path in daemon.root.glob("clients/*/*"):
+        path.unlink()
+    daemon.start()
+    save_global(daemon.root, rounds[0])
+    save_global(daemon.root, rounds[1])
+    wait_judged(daemon, 1)
+    assert daemon.sql(FINDINGS) == [(names[0], "non_finite", 1), (names[1], "structure_changed", 1)]
+    assert daemon.sql("select count(*) from diff_history where client is not null and old_step = 0") == [(7,)]
+
+    save_clients(daemon.root, rounds[1], names[-1:])
+    daemon.wait_sql("select * from client_history where client = :name and norm_ratio > 0", name=names[-1])
+    assert daemon.sql("select clients, flagged from round_history") == [(8, 2)]
+
+
+def test_a_deadline_judges_a_round_and_a_straggler_clears_its_name(daemons, rounds):
+    expected = 'federation.expected_clients = ["client-1", "client-2"]\nfederation.deadline_minutes = 0.01\n'
+    daemon = daemons(config=QUICK + expected).start()
+    save_global(daemon.root, rounds[0])
+    save_clients(daemon.root, rounds[1], ["client-1"])
+    assert daemon.wait_sql(FINDINGS) == [("client-2", "client_missing", 1)]
+    assert daemon.metric("findings_open", rule="client_missing") == 1
+    save_all(daemon.root, rounds[1:2])
+    daemon.wait_sql("select * from finding_history where resolved_at is not null")
+    daemon.wait_sql("select * from round_history where residual < 0.001")
+
+
+def test_a_resumed_federation_is_judged_anew(daemon, rounds):
+    save_all(daemon.root, rounds[:9])
+    daemon.once()
+    for trained in rounds[7:9]:
+        nudge = np.random.default_rng(trained.number).standard_normal
+
+        def nudged(weights, nudge=nudge):
+            return {key: value + np.float32(1e-4) * nudge(value.shape, np.float32) for key, value in weights.items()}
+
+        for name, weights in trained.client_weights.items():
+            save(daemon.root / f"clients/{name}/round-{trained.number}.safetensors", nudged(weights))
+        save(daemon.root / f"global/round-{trained.number}.safetensors", nudged(trained.global_weights))
+    daemon.once()
+    assert daemon.sql("select step, clients from round_history order by 1") == [(n, 8) for n in range(1, 9)]
+    assert daemon.sql("select distinct state from client_history") == [("judged",)]
+    assert daemon.sql(FINDINGS) == []
+
+
+def test_three_sites_judge_one_federation_though_one_is_killed(daemons, postgres, rounds):
+    database, config = postgres.new_database(), 'federation = { name = "trial", grace_seconds = 1.5 }'
+    sites = [daemons(db=database, config=config, flags=["--site", name]) for name in "abc"]
+    names = sorted(rounds[1].client_weights)
+
+    def train(some):
+        for trained in some:
+            for index, site in random.Random(trained.number).sample(list(enumerate(sites)), 3):
+                save_clients(site.root, trained, names[index::3] if trained.number else [])
+                save_global(site.root, trained)
+                save(site.root / f"local/step-{trained.number}.safetensors", trained.global_weights)
+
+    for site in sites:
+        site.start(wait=False)  # together, on an empty database
+    for site in sites:
+        site.wait(lambda site=site: site.events("started"))
+    train(rounds[:8])
+    sites[0].wait_sql("select * from round_history where clients = 8", 7)
+    sites[2].kill()
+    train(rounds[8:9])
+    assert sites[0].wait_sql(FINDINGS, 2) == [("client-3", "client_missing", 8), ("client-6", "client_missing", 8)]
+    sites[2].start()
+    sites[0].wait_sql("select * from round_history where clients = 8", 8)
+    train(rounds[9:])
+    sites[0].wait_sql("select * from round_history where clients = 8", 12)
+
+    assert sites[0].sql("select site, client, rule, step from finding_history where resolved_at is null") == [
+        ("c", *THE_FLIP[0])
+    ]
+    local = "select site, count(*) from diff_history where stream = 'runs/local/step-N' group by 1 order by 1"
+    sites[0].wait(lambda: sites[0].sql(local) == [(name, 13) for name in "abc"])
+
+
+def test_nvflare_overwrites_one_file_whose_round_is_inside(daemon):
+    torch = pytest.importorskip("torch")
+    daemon.start()
+    for count, number in enumerate((0, 1, 3), 1):
+        counter = np.array(number, np.float64 if number else np.int64)
+        model = {"fc.weight": np.full((2, 2), 1.0 + number, np.float32), "bn.num_batches_tracked": counter}
+        content = {"model": model, "train_conf": {"train": {"model": "Net"}}, "meta_props": {"current_round": number}}
+        torch.save(content, daemon.root / "FL_global_model.pt")
+        daemon.wait_recorded(count)
+    assert daemon.pairs() == [(None, 0), (0, 1), (1, 3)]
+    assert daemon.findings() == []
