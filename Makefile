@@ -5,7 +5,7 @@ BIN := .venv/bin
 export WATCHED := $(value DIR)
 unexport DIR
 
-.PHONY: run test demo lint bench
+.PHONY: run test test-quick demo lint bench
 
 run: .venv/.run
 	@test -n "$$WATCHED" || { echo "Say which folder to watch: make run DIR=path" >&2; exit 2; }
@@ -14,6 +14,9 @@ run: .venv/.run
 test: .venv/.test
 	$(BIN)/python -m compileall -q monitor
 	$(BIN)/pytest -n 3 --dist loadfile $(ARGS)
+
+test-quick: .venv/.test
+	$(BIN)/pytest -n 2 --dist loadfile -m "not slow" $(ARGS)
 
 demo: .venv/.run
 	$(BIN)/ckptmon demo $(ARGS)

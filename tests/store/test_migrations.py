@@ -42,7 +42,7 @@ def test_migrations_make_the_schema_and_the_views(database_url):
 
 def test_every_migration_is_known():
     scripts = ScriptDirectory(str(database.MIGRATIONS))
-    assert tuple(script.revision for script in scripts.walk_revisions())[::-1] == REVISIONS
+    assert [script.revision for script in scripts.walk_revisions()][::-1] == REVISIONS
 
 
 def test_two_daemons_start_together(database_url, tmp_path):

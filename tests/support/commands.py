@@ -1,6 +1,7 @@
 """Running the real command, and waiting for conditions."""
 
 import json
+import os
 import shutil
 import socket
 import subprocess
@@ -9,11 +10,19 @@ import time
 
 import pytest
 
+from tests.support import warm
+
 CKPTMON = [sys.executable, "-m", "monitor"]
 
 
-def ckptmon(*args, exits=0, **options):
-    done = subprocess.run([*CKPTMON, *map(str, args)], capture_output=True, text=True, timeout=200, **options)
+def ckptmon(*args, exits=0, cold=False, env=None, cwd=None, **options):
+    """Runs the command to its end. `cold` starts a new interpreter, for tests of the start itself."""
+    env = os.environ if env is None else env
+    if cold or options or not warm.can_fork(env):
+        command = [*CKPTMON, *map(str, args)]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=200, env=env, cwd=cwd, **options)
+    else:
+        done = warm.run(args, env, cwd, timeout=200)
     assert done.returncode == exits, f"exit {done.returncode}\n{done.stdout}\n{done.stderr}"
     assert "Traceback" not in done.stderr, done.stderr
     return done
@@ -25,10 +34,11 @@ def ckptmon_json(*args, exits=0, **options):
 
 def wait_for(condition, what="the condition", timeout=60):
     """The condition's first true value."""
-    deadline = time.monotonic() + timeout
+    deadline, pause = time.monotonic() + timeout, 0.02
     while not (value := condition()):
         assert time.monotonic() < deadline, f"timed out waiting for {what}"
-        time.sleep(0.02)
+        time.sleep(pause)
+        pause = min(1.2 * pause, 0.1)  # asking costs processor time that the awaited process needs
     return value
 
 

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import urllib.request
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ from sqlalchemy.exc import DBAPIError
 from sqlalchemy.pool import NullPool
 
 from monitor.store import address
+from tests.support import warm
 from tests.support.commands import CKPTMON, ckptmon, wait_for
 
 
@@ -34,8 +36,13 @@ def save(path, tensors, metadata=None):
     return path
 
 
+@cache
+def _engine(url):
+    return create_engine(address.parse(url), poolclass=NullPool)
+
+
 def query(url, sql, **values):
-    with create_engine(address.parse(url), poolclass=NullPool).connect() as connection:
+    with _engine(url).connect() as connection:
         return [tuple(row) for row in connection.execute(text(sql), values)]
 
 
@@ -66,12 +73,16 @@ class Daemon:
     def once(self, exits=0):
         return ckptmon("run", *self.paths, *self.options(), *self.flags, "--once", exits=exits, env=self._environment())
 
-    def start(self, wait=True, environment=(), **popen):
+    def start(self, wait=True, environment=(), cold=False, **popen):
+        """`cold` starts a new interpreter, for tests of the start itself or of the daemon's memory."""
         starts = len(self.events("started"))
-        command = [*CKPTMON, "run", *self.paths, *self.options(), "--listen", "127.0.0.1:0", "--log-format", "json"]
+        args = ["run", *self.paths, *self.options(), "--listen", "127.0.0.1:0", "--log-format", "json", *self.flags]
         with self.log_file.open("a") as log:
             environment = self._environment() | dict(environment)
-            self.process = subprocess.Popen([*self.prefix, *command, *self.flags], stderr=log, env=environment, **popen)
+            if cold or popen or self.prefix or not warm.can_fork(environment):
+                self.process = subprocess.Popen([*self.prefix, *CKPTMON, *args], stderr=log, env=environment, **popen)
+            else:
+                self.process = warm.ForkedCommand(args, environment, None, 1, log.fileno())
         if wait:
             self.address = self.wait(lambda: self.events("started")[starts:], "the start")[0]["listen"]
             self.wait(self._has_scanned, "the first scan")
