@@ -10,6 +10,9 @@ from monitor.errors import UserError
 from monitor.util.gc import collect_seldom
 from monitor.util.text import printable
 
+_SERVICE_CRASHED = 70
+"""EX_SOFTWARE. The systemd unit restarts after any code but 2, which means that the user must change something."""
+
 app = typer.Typer(
     help="Watch training checkpoints, compare them tensor by tensor, and say when a run goes bad.",
     no_args_is_help=True,
@@ -60,6 +63,6 @@ def main() -> None:
             print(f"ckptmon: {printable(line)}", file=sys.stderr)
         sys.exit(2)
     except Exception:
-        # Python's own exit code, 1, would read as "the checkpoints differ".
         sys.excepthook(*sys.exc_info())
-        sys.exit(2)
+        # For other commands, Python's own exit code, 1, would read as "the checkpoints differ".
+        sys.exit(_SERVICE_CRASHED if sys.argv[1:2] in (["run"], ["serve"]) else 2)

@@ -3,7 +3,7 @@
 import time
 from dataclasses import dataclass, field
 
-from sqlalchemy import Connection, case, func, select
+from sqlalchemy import Connection, case, func, select, true
 
 from monitor.store.database import Record
 from monitor.store.federations import GLOBAL
@@ -21,9 +21,9 @@ class Overview:
     """The last judged update of each client."""
 
 
-def overview(connection: Connection, site: str) -> Overview:
+def overview(connection: Connection, site: str | None) -> Overview:
     now, s, f = time.time(), stream.c, finding.c
-    shown = (s.site == site) & (s.shown_until > now)
+    shown = (s.shown_until > now) & (true() if site is None else s.site == site)
     is_open = f.resolved_at.is_(None) & (s.quiet_at > now)
     unacknowledged = f.resolution.is_distinct_from(ACKNOWLEDGED)
     findings = (

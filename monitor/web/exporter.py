@@ -49,7 +49,9 @@ class Exporter:
                 self._reader.start()
             reader = self._reader
         reader.join(_WAIT_FOR_DATABASE)
-        yield from metrics.of_daemon(self._health())
+        health = self._health()
+        yield metrics.of_database(health.database_up)
+        yield from metrics.of_daemon(health)
         yield from metrics.of_history(self._overview, self._max_clients)
 
     def refresh(self) -> None:

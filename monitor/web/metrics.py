@@ -1,8 +1,7 @@
 """Every metric: its name, its labels, and how it follows from the database and the daemon's health."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -10,6 +9,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from monitor.diff.results import DiffKind
 from monitor.store.database import Record
 from monitor.store.overview import Overview
+from monitor.web.health import FolderHealth as FolderHealth
+from monitor.web.health import Health as Health
 
 _MODES = ("events", "polling", "absent")
 _STATUSES = ("ok", "duplicate", "corrupt", "unreadable", "unsupported", "missed")
@@ -21,6 +22,9 @@ _LATEST = {
     "relative_change_ratio": ("relative_change", "L2 distance over the old L2 norm in the latest diff."),
     "cosine_similarity": ("cosine_similarity", "Cosine between the old and the new weights in the latest diff."),
     "nonfinite_elements": ("nonfinite_elements", "NaN and infinite values in the newest checkpoint."),
+    "unread_tensors": ("unread_tensors", "Tensors of the newest checkpoint whose values could not be read."),
+    "weights_norm": ("new_norm", "L2 norm of the newest checkpoint's finite weights."),
+    "weights_max_abs": ("max_abs", "Largest magnitude among the newest checkpoint's finite weights."),
 }
 _PROBE = {
     "probe_changed_ratio": ("changed_share", "Share of top predictions that the latest probe saw change."),
@@ -44,24 +48,6 @@ _CLIENT = {
 Samples = Iterable[tuple[Sequence[str], Any]]
 
 
-@dataclass(frozen=True, slots=True)
-class FolderHealth:
-    mode: str
-    last_scan_at: float
-    unreadable_folders: int
-
-
-@dataclass(frozen=True, slots=True)
-class Health:
-    backlog: int
-    snapshot_bytes: int
-    snapshot_room: int
-    database_up: bool
-    rescan_seconds: float
-    webhook_failures: int
-    folders: Mapping[str, FolderHealth]
-
-
 def _family(kind: Any, name: str, meaning: str, labels: Sequence[str], samples: Samples) -> Metric:
     family = kind(f"ckptmon_{name}", meaning, labels=labels)
     for values, number in samples:
@@ -79,16 +65,23 @@ def _counter(name: str, meaning: str, labels: Sequence[str], samples: Samples) -
     return _family(CounterMetricFamily, name, meaning, labels, samples)
 
 
-def of_daemon(health: Health) -> Iterator[Metric]:
+def of_database(is_up: bool) -> Metric:
+    return _gauge("database_up", "Whether the database answers and takes writes.", (), [((), is_up)])
+
+
+def of_daemon(health: Health, is_fresh: bool = True) -> Iterator[Metric]:
+    """`is_fresh` is false when the daemon failed to report, and `health` is an earlier report."""
+    parts = {name: reason is None for name, reason in health.parts.items()} | {"health": is_fresh}
+    yield _gauge("part_up", "Whether this part of the daemon works.", ["part"], [((n,), up) for n, up in parts.items()])
     for name, meaning, value in (
         ("backlog_checkpoints", "Checkpoints that are complete and not yet recorded.", health.backlog),
         ("snapshot_bytes", "Size of all snapshots.", health.snapshot_bytes),
         ("snapshot_room_bytes", "How much more snapshots may take.", health.snapshot_room),
-        ("database_up", "Whether the database answers and takes writes.", health.database_up),
         ("rescan_interval_seconds", "How often each folder is to be listed in full.", health.rescan_seconds),
     ):
         yield _gauge(name, meaning, (), [((), value)])
     yield _counter("webhook_failures", "Failed attempts to call the webhook.", (), [((), health.webhook_failures)])
+    yield _counter("notify_failures", "Failed attempts to send to a `notify` URL.", (), [((), health.notify_failures)])
     folders = health.folders.items()
     scans = [((name,), folder.last_scan_at) for name, folder in folders]
     yield _gauge("last_scan_timestamp_seconds", "When the folder was last listed in full.", ["folder"], scans)
