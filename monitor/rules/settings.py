@@ -1,61 +1,37 @@
-"""What users can set about each rule."""
+"""The `[rules]` section of the configuration, with one table for each registered rule."""
 
-from typing import Literal
+from typing import TYPE_CHECKING, Any, cast
 
-from pydantic import Field
+from pydantic import create_model
 
-from monitor.util.setting_types import Section, Strings
+from monitor.rules.problem import Problem, Severity
+from monitor.rules.registry import RULES
+from monitor.rules.rule import Rule, RuleSettings, SettingsT
+from monitor.util.setting_types import Section
 
-Severity = Literal["info", "warning", "critical"]
-
-
-class Rule(Section):
-    enabled: bool = True
-    severity: Severity = "warning"
+__all__ = ["Rules", "Severity"]
 
 
-class TensorRule(Rule):
-    exclude: Strings = Field((), description="Globs of tensors that this rule ignores.")
+class _RuleLookup(Section):
+    def named(self, name: str) -> RuleSettings:
+        return cast(RuleSettings, getattr(self, name))
+
+    def of(self, rule: Rule[SettingsT]) -> SettingsT:
+        return cast(SettingsT, getattr(self, rule.name))
+
+    def severity_of(self, problem: Problem) -> Severity:
+        """The severity that the user set, or else the problem's own, or else the rule's default."""
+        settings = self.named(problem.rule)
+        if "severity" in settings.model_fields_set:
+            return settings.severity
+        return problem.severity or settings.severity
 
 
-class CriticalTensorRule(TensorRule):
-    severity: Severity = "critical"
+if TYPE_CHECKING:
 
+    class Rules(_RuleLookup):
+        def __getattr__(self, name: str) -> Any: ...
 
-class SpikeRule(TensorRule):
-    factor: float = Field(4.0, gt=1, description="How many times the largest recent update, overall.")
-    tensor_factor: float = Field(10.0, gt=1, description="The same, in one tensor.")
-
-
-class StallRule(Rule):
-    checkpoints: int = Field(3, ge=2, description="How many in a row must have the same weights.")
-
-
-class OverdueRule(Rule):
-    factor: float = Field(3.0, gt=1, description="How many times the usual interval.")
-    min_minutes: float = Field(30.0, ge=0, description="Never sooner than this.")
-
-
-class Rules(Section):
-    non_finite: CriticalTensorRule = CriticalTensorRule()
-    structure_changed: TensorRule = TensorRule()
-    zeroed: CriticalTensorRule = CriticalTensorRule()
-    update_spike: SpikeRule = SpikeRule()
-    stalled: StallRule = StallRule()
-    rollback: Rule = Rule()
-    overdue: OverdueRule = OverdueRule()
-    bad_checkpoint: Rule = Rule()
-    snapshot_space: Rule = Rule()
-    client_norm: Rule = Rule()
-    client_direction: Rule = Rule()
-    client_duplicate: Rule = Rule()
-    client_idle: Rule = Rule()
-    client_missing: Rule = Rule()
-    aggregation_mismatch: Rule = Rule()
-    verify_failed: Rule = Rule()
-    check_failed: Rule = Rule()
-    probe_failed: Rule = Rule()
-
-    def named(self, name: str) -> Rule:
-        rule: Rule = getattr(self, name)
-        return rule
+else:
+    _fields = {name: (rule.settings, rule.settings()) for name, rule in RULES.items()}
+    Rules = create_model("Rules", __base__=_RuleLookup, __module__=__name__, **_fields)

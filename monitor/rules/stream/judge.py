@@ -3,14 +3,16 @@
 import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
-from monitor.diff.results import DiffKind, TensorDiff
+from monitor.diff.results import DiffKind
 from monitor.rules.problem import Problem
+from monitor.rules.registry import RULES
 from monitor.rules.settings import Rules
 from monitor.rules.stream import weights
+from monitor.rules.stream.rule import Context, Evidence, StreamRule
 from monitor.rules.stream.spike import Baseline, update_spike
 
 JUDGED = ("non_finite", "structure_changed", "zeroed", "stalled", "overdue")
@@ -49,22 +51,21 @@ class Memory:
         return cls(Baseline(tuple(names), table[:-1], tuple(spans), table[-1], *state), **plain)
 
 
-@dataclass(frozen=True, slots=True)
-class Evidence:
-    diffs: Sequence[TensorDiff]
-    has_base: bool
-    span: float | None = None
-    """How much training the diff covers. None where that is not known."""
-    repeats: int = 0
-    """How many checkpoints just before this one have the same weights."""
-    same_as: str | None = None
-    """An earlier checkpoint, not the last, with the same weights."""
-    is_client: bool = False
+StreamState = Memory
+STATE_RULES = (*JUDGED, *(name for name, rule in RULES.items() if isinstance(rule, StreamRule)))
+__all__ = ["JUDGED", "STATE_RULES", "Evidence", "Memory", "StreamState", "judge", "released_saves"]
+
+
+def released_saves(stored: bytes | None) -> tuple[list[float], list[int]]:
+    """The save times and steps in a state that version 0.1 stored."""
+    memory = Memory.from_bytes(stored)
+    return list(memory.times), list(memory.steps)
 
 
 def judge(evidence: Evidence, memory: Memory, rules: Rules) -> tuple[list[Problem], Memory]:
     """One cause gives one problem, so each rule keeps quiet about what an earlier one explains."""
-    diffs, problems = evidence.diffs, list[Problem]()
+    diffs: Any
+    diffs, problems = getattr(evidence.comparison, "diffs", evidence.comparison), list[Problem]()
 
     def note(found: Iterable[Problem]) -> bool:
         enabled = [problem for problem in found if rules.named(problem.rule).enabled]
@@ -75,6 +76,9 @@ def judge(evidence: Evidence, memory: Memory, rules: Rules) -> tuple[list[Proble
     if evidence.is_client:  # the rest is for the federation's rules, which know the round
         note(weights.structure_changed(diffs, rules.structure_changed, is_client=True) if evidence.has_base else ())
         return problems, memory
+    for rule in RULES.values():
+        if isinstance(rule, StreamRule):
+            note(rule.evaluate(Context(evidence), rules.of(rule)))
     already = set(memory.zeroed)
     zeros = weights.zeroed_names(diffs, rules.zeroed, already)
     is_blank = note(weights.zeroed(diffs, zeros, already)) and not any(diff.new_norm for diff in diffs)

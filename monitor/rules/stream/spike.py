@@ -14,7 +14,7 @@ from monitor.diff.names import bare, is_buffer
 from monitor.diff.results import DiffKind, TensorDiff
 from monitor.diff.tensor import Array, is_integral
 from monitor.rules.problem import Problem
-from monitor.rules.settings import SpikeRule
+from monitor.rules.released import SpikeRule
 from monitor.rules.stream.weights import watched
 from monitor.util.text import some_of
 

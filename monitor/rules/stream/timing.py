@@ -4,11 +4,33 @@ from collections.abc import Sequence
 from itertools import pairwise
 from statistics import median
 
+from pydantic import Field
+
 from monitor.rules.problem import Problem
-from monitor.rules.settings import OverdueRule
+from monitor.rules.rule import Rule, RuleSettings
 from monitor.util.text import duration
 
+KEPT_SAVES = 12
+"""How many recent save times and steps these functions should be given."""
 _MOST_INFERRED = 1000
+
+
+class OverdueSettings(RuleSettings):
+    factor: float = Field(3.0, gt=1, description="How many times the usual interval.")
+    min_minutes: float = Field(30.0, ge=0, description="Never sooner than this.")
+
+
+OVERDUE = Rule(
+    name="overdue",
+    settings=OverdueSettings,
+    summary="The next checkpoint is overdue",
+    raised_when="No checkpoint for three times the usual interval, and at least 30 minutes",
+    runbook="""
+        No checkpoint has come for three times the usual interval, and at least 30 minutes. See whether the job is alive
+        and its disk has room. A run that has ended raises this once, unless its `trainer_state.json` says that it
+        reached its last step: acknowledge it.
+        """,
+)
 
 
 def _gaps(times: Sequence[float]) -> list[float]:
@@ -20,7 +42,7 @@ def usual_interval(times: Sequence[float]) -> float | None:
     return median(gaps) if len(gaps) >= 2 else None
 
 
-def patience(times: Sequence[float], rule: OverdueRule) -> float | None:
+def patience(times: Sequence[float], rule: OverdueSettings) -> float | None:
     """How long after the last save the next is overdue.
 
     A pause that the stream has lately made twice is a habit. A single one may have been a crash, and excuses no second.

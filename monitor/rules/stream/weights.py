@@ -7,7 +7,8 @@ from monitor.diff.names import bare, is_buffer, matches
 from monitor.diff.results import DiffKind, TensorDiff
 from monitor.diff.tensor import is_integral
 from monitor.rules.problem import Problem
-from monitor.rules.settings import StallRule, TensorRule
+from monitor.rules.released import StallRule
+from monitor.rules.rule import TensorRuleSettings as TensorRule
 from monitor.util.text import counted, some_of
 
 

@@ -5,10 +5,11 @@ import pytest
 
 from monitor.diff.compare import compare
 from monitor.diff.tensor import InMemory, Tensor
-from monitor.rules.settings import OverdueRule, Rules
+from monitor.rules.settings import Rules
 from monitor.rules.stream import timing
 from monitor.rules.stream.judge import Evidence, Memory, judge
 from monitor.rules.stream.spike import WINDOW
+from monitor.rules.stream.timing import OverdueSettings as OverdueRule
 
 ONES = np.ones(16, np.float32)
 NAMES = [f"layers.{number}.weight" for number in range(8)]

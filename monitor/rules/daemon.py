@@ -1,0 +1,79 @@
+"""Rules that the daemon raises itself, because they concern files, disks and gates and not a diff."""
+
+from monitor.rules.rule import Rule, RuleSettings
+
+BAD_CHECKPOINT = Rule(
+    name="bad_checkpoint",
+    settings=RuleSettings,
+    kind="event",
+    summary="A checkpoint is corrupt, unreadable, unsupported or missed",
+    raised_when="A file is corrupt, unreadable or unsupported, or was gone before it could be taken",
+    runbook="""
+        The message has the file, its status and the reason.
+
+        | Status | What to do |
+        |---|---|
+        | `corrupt` | Do not resume from it. Look for a full disk, or a job that was killed while it saved |
+        | `unreadable` | Give the daemon access. safetensors writes mode 0600, which [the unit](systemd.md) can read |
+        | `unsupported` | Follow the message, which may name an extra to install, or exclude the file |
+        | `missed` | It was deleted or overwritten too soon. Keep more checkpoints, or give each its own name |
+        """,
+)
+
+SNAPSHOT_SPACE = Rule(
+    name="snapshot_space",
+    settings=RuleSettings,
+    summary="No room for a snapshot",
+    raised_when="There is no room for a snapshot",
+    runbook="""
+        A checkpoint could not be copied, so it cannot be compared with once the trainer deletes it. Free some of the
+        state folder's disk or raise `snapshots.budget`. For a run that keeps every checkpoint, set `snapshot = "none"`.
+        """,
+)
+
+TOO_MANY_STREAMS = Rule(
+    name="too_many_streams",
+    settings=RuleSettings,
+    summary="A watched folder has too many streams",
+    raised_when="A watched folder has reached the limit on streams, so new ones are not recorded",
+    runbook="""
+        New streams in the watched folder are not recorded. The message names the folder that holds the most, which is
+        often a data set or a cache of `.npz` or `.pt` files. Add it to `exclude`, or set `pattern` to the files that
+        are checkpoints. Streams that were already known go on.
+        """,
+)
+
+VERIFY_FAILED = Rule(
+    name="verify_failed",
+    settings=RuleSettings,
+    summary="A checkpoint differs from its reference",
+    raised_when="The [`verify` gate](ship.md) fails or cannot be run",
+    runbook="""
+        The checkpoint differs from the configured reference. Hold it back, and run
+        `ckptmon verify CANDIDATE --reference REF` for every tensor. If the message says "could not be run", fix that
+        cause: it says nothing about the weights.
+        """,
+)
+
+CHECK_FAILED = Rule(
+    name="check_failed",
+    settings=RuleSettings,
+    summary="A checkpoint would not load into its model",
+    raised_when="The [`check` gate](ship.md) fails or cannot be run",
+    runbook="""
+        The checkpoint would not load into the configured model. `ckptmon check CHECKPOINT --model MODEL` lists what is
+        missing or has the wrong shape, and suggests [remap rules](ship.md#pair-renamed-tensors).
+        """,
+)
+
+PROBE_FAILED = Rule(
+    name="probe_failed",
+    settings=RuleSettings,
+    summary="The model's outputs changed too much",
+    raised_when="The [`probe` gate](ship.md) fails or cannot be run",
+    runbook="""
+        On the probe's texts, the outputs moved more than allowed from the checkpoint before, or the probe could not be
+        run. [`ckptmon probe`](ship.md#probe-a-models-behaviour) gives the details. Early in training large changes are
+        normal: raise `probe.max_changed` and `probe.max_kl`.
+        """,
+)
