@@ -26,4 +26,4 @@ def open_checkpoint(path: Location) -> Checkpoint:
 
 def diff_checkpoints(old_path: Location, new_path: Location, threshold: float = DEFAULT_THRESHOLD) -> list[TensorDiff]:
     """Compare two checkpoints, in any two formats. The results are sorted by name."""
-    return compare(open_location(old_path).tensors, open_location(new_path).tensors, threshold).diffs
+    return list(compare(open_location(old_path).tensors, open_location(new_path).tensors, threshold).diffs)

@@ -39,7 +39,7 @@ def diff(
     reading = options.read_options(subtree, optimizer, array_names, remap, include, exclude)
     before, after = open_location(old, reading), open_location(new, reading)
     with progress_bar("Comparing") as progress:
-        diffs = compare(before.tensors, after.tensors, threshold, execution, progress=progress).diffs
+        diffs = list(compare(before.tensors, after.tensors, threshold, execution, progress=progress).diffs)
     summary = summarize(diffs)
     if as_json:
         print_json({"summary": as_dict(summary), "tensors": [as_dict(diff) for diff in diffs]})

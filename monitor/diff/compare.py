@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,9 +12,11 @@ from xxhash import xxh3_128
 from monitor.diff.names import bare, rewrapped
 from monitor.diff.pieces import Executor, Method, Span, cut, default_threads, on_threads
 from monitor.diff.results import DEFAULT_THRESHOLD, DiffKind, TensorDiff
+from monitor.diff.results import Overall as Overall
 from monitor.diff.sketch import SKETCH_SIZE, SketchSpec, Update, is_trainable
 from monitor.diff.sums import Sums, bounded, merge
-from monitor.diff.tensor import Array, Tensor, is_integral
+from monitor.diff.table import DiffTable
+from monitor.diff.tensor import Array, Tensor
 
 Progress = Callable[[int, int], None]
 """Told the work done and the whole, in one unit."""
@@ -33,22 +35,12 @@ class ExecutionOptions:
 
 @dataclass(frozen=True, slots=True)
 class Comparison:
-    diffs: list[TensorDiff]
+    diffs: DiffTable
     fingerprint: str | None = None
     """Of the new side's names, types, shapes and values, whatever the format or sharding. Only on request."""
     update: Update | None = None
     """Over the trainable tensors that both sides have. Only on request, and None if it is empty or not finite."""
-
-
-@dataclass(frozen=True, slots=True)
-class Overall:
-    """A whole checkpoint's change, over the floating-point tensors that both sides have."""
-
-    max_abs_diff: float | None
-    l2_distance: float | None
-    relative_change: float | None
-    cosine_similarity: float | None
-    nonfinite_elements: int
+    weight_sketch: Array | None = None
 
 
 def checked_threshold(threshold: float) -> float:
@@ -65,6 +57,7 @@ def compare(
     *,
     fingerprint: bool = False,
     sketch: SketchSpec | None = None,
+    weight_sketch: bool = False,
     progress: Progress | None = None,
 ) -> Comparison:
     execution = execution or ExecutionOptions()
@@ -101,27 +94,11 @@ def compare(
     diffs.sort(key=lambda diff: diff.name)
     covered = [part for span in spans if span.sketched for part in parts[span.name]]
     update = _update(sketch, sketched, covered) if sketch else None
-    return Comparison(diffs, _fingerprint(new, digests) if fingerprint else None, update)
+    return Comparison(DiffTable.of(diffs), _fingerprint(new, digests) if fingerprint else None, update)
 
 
-def overall(diffs: list[TensorDiff]) -> Overall:
-    nonfinite = sum((diff.nan_elements or 0) + (diff.inf_elements or 0) for diff in diffs)
-    parts = [
-        Sums(
-            elements=1,
-            max_abs=diff.max_abs_diff or 0.0,
-            distance=diff.l2_distance,
-            old_norm=diff.old_norm or 0.0,
-            new_norm=diff.new_norm or 0.0,
-            cosine=diff.cosine_similarity or 0.0,
-        )
-        for diff in diffs
-        if diff.l2_distance is not None and not (is_integral(diff.old_dtype or "") or is_integral(diff.new_dtype or ""))
-    ]
-    if not parts:
-        return Overall(None, None, None, None, nonfinite)
-    sums = merge(parts)
-    return Overall(sums.max_abs, sums.distance, _relative(sums), _cosine(sums), nonfinite)
+def overall(diffs: Iterable[TensorDiff]) -> Overall:
+    return DiffTable.of(diffs).overall
 
 
 def _comparable(old: Tensor, new: Tensor) -> bool:
@@ -164,9 +141,9 @@ def _noted(diff: TensorDiff, note: str) -> TensorDiff:
 
 
 def _result(name: str, old: Tensor | None, new: Tensor, sums: Sums) -> TensorDiff:
-    known: dict[str, Any] = {"new_shape": new.shape, "new_dtype": new.dtype}
+    known: dict[str, Any] = {"new_shape": new.shape, "new_dtype": new.dtype, "role": new.role}
     if not new.undecodable:
-        known.update(nan_elements=sums.nans, inf_elements=sums.infs, new_norm=sums.new_norm)
+        known.update(nan_elements=sums.nans, inf_elements=sums.infs, new_norm=sums.new_norm, max_abs=sums.new_largest)
     if old is None:
         return TensorDiff(name, DiffKind.ADDED, note=new.undecodable, **known)
     known.update(old_shape=old.shape, old_dtype=old.dtype)
@@ -189,6 +166,8 @@ def _result(name: str, old: Tensor | None, new: Tensor, sums: Sums) -> TensorDif
         cosine_similarity=_cosine(sums),
         nonfinite_changes=sums.nonfinite_changes,
         old_norm=sums.old_norm,
+        old_max_abs=sums.old_largest,
+        update_cosine=sums.update_cosine if sums.old_norm and sums.distance else None,
         **known,
     )
 

@@ -10,6 +10,7 @@ from monitor.diff.tensor import Array
 _BLOCK = 1 << 16  # keeps the float64 temporaries in the processor's cache
 # Sums of squares between these bounds can be multiplied without leaving float64.
 _SMALLEST_SAFE, _LARGEST_SAFE = 1e-140, 1e140
+_NOTHING = np.zeros(1)
 
 
 def widen(values: Array) -> Array:
@@ -34,11 +35,20 @@ def _scaled(values: Array) -> tuple[Array, float, float]:
     squares = _dot(values, values)
     if _SMALLEST_SAFE < squares < _LARGEST_SAFE:
         return values, 1.0, squares
-    scale = bounded(float(np.abs(values).max()))
+    scale = _largest(values)
     if not scale:
         return values, 1.0, 0.0
     values = values / scale
     return values, scale, _dot(values, values)
+
+
+def _largest(values: Array) -> float:
+    return bounded(float(np.abs(values).max()))
+
+
+def _norm(values: Array) -> float:
+    _, scale, squares = _scaled(values)
+    return bounded(math.sqrt(squares) * scale)
 
 
 def compare_exactly(old: Array, new: Array, threshold: float) -> Sums:
@@ -57,6 +67,7 @@ def _compare_block(old: Array, new: Array, threshold: float) -> Sums:
         gap = np.abs(step)
         largest = float(gap.max())
         nans = infs = nonfinite_changes = 0
+        old_unpaired = new_unpaired = _NOTHING
         if not math.isfinite(largest):
             finite_after, nan_after = np.isfinite(after), np.isnan(after)
             usable = np.isfinite(before) & finite_after
@@ -64,10 +75,15 @@ def _compare_block(old: Array, new: Array, threshold: float) -> Sums:
             nans = int(np.count_nonzero(nan_after))
             infs = len(after) - int(np.count_nonzero(finite_after)) - nans
             nonfinite_changes = int(np.count_nonzero(~(usable | alike)))
+            old_unpaired = np.where(np.isfinite(before) & ~usable, before, 0)
+            new_unpaired = np.where(finite_after & ~usable, after, 0)
+            step = np.where(usable, np.nan_to_num(step), 0)
             before, after = np.where(usable, before, 0), np.where(usable, after, 0)
             gap = np.where(usable, np.minimum(gap, np.finfo(np.float64).max), 0)
             largest = float(gap.max())
         changed = int(np.count_nonzero(gap > threshold))
+        old_largest = max(_largest(before), _largest(old_unpaired))
+        new_largest = max(_largest(after), _largest(new_unpaired))
         gap, gap_scale, gap_squares = _scaled(gap)
         before, old_scale, old_squares = _scaled(before)
         after, new_scale, new_squares = _scaled(after)
@@ -83,4 +99,11 @@ def _compare_block(old: Array, new: Array, threshold: float) -> Sums:
             nans=nans,
             infs=infs,
             nonfinite_changes=nonfinite_changes,
+            update_cosine=cosine_of(
+                _dot(before, step if gap_scale == 1 else step / gap_scale), old_squares, gap_squares
+            ),
+            old_largest=old_largest,
+            new_largest=new_largest,
+            old_unpaired_norm=_norm(old_unpaired) if nonfinite_changes else 0.0,
+            new_unpaired_norm=_norm(new_unpaired) if nonfinite_changes else 0.0,
         )

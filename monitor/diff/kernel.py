@@ -35,6 +35,8 @@ _CODES = {
 }
 _STORED_AS = {1: np.uint8, 2: np.uint16, 4: np.float32}
 _CHANGED, _MAX, _ABS, _GAP2, _OLD2, _NEW2, _DOT, _NANS, _INFS, _NONFINITE = range(10)
+_UPDATE_DOT, _OLD_MAX, _NEW_MAX, _OLD_UNPAIRED2, _NEW_UNPAIRED2 = range(10, 15)
+_TOTALS = 15
 _MAGNITUDE, _INFINITY = 0x7FFFFFFF, 0x7F800000
 _TINY_SQUARES = 1e-24  # below this, squares that underflowed could matter to their sum
 
@@ -116,14 +118,17 @@ def _add_quickly(old: Array, new: Array, codes: tuple[int, int], tables: Array, 
     """Add one block, or return False and add nothing. `below` is the bits of the threshold, rounded down."""
     if _hides_nan(old, codes[0]) or _hides_nan(new, codes[1]):
         return False
-    gaps = gap2 = old2 = new2 = dot = np.float32(0)
-    largest = changed = np.int32(0)
+    gaps = gap2 = old2 = new2 = update_dot = np.float32(0)
+    largest = old_largest = new_largest = changed = np.int32(0)
     limit, nearest = np.int32(below), np.uint32(2)
     old_table, new_table = tables[0], tables[1]
     for i in range(len(new)):
         before, after = _widen(old[i], codes[0], old_table), _widen(new[i], codes[1], new_table)
         # The order of a magnitude's bits is that of its values, with NaN on top.
-        bits = np.int32(_bits(after - before) & _MAGNITUDE)
+        step = after - before
+        bits = np.int32(_bits(step) & _MAGNITUDE)
+        old_largest = max(old_largest, np.int32(_bits(before) & _MAGNITUDE))
+        new_largest = max(new_largest, np.int32(_bits(after) & _MAGNITUDE))
         gap = _from_bits(bits)
         largest = max(largest, bits)
         changed = np.int32(changed + (bits > limit))
@@ -132,7 +137,7 @@ def _add_quickly(old: Array, new: Array, codes: tuple[int, int], tables: Array, 
         gap2 += gap * gap
         old2 += before * before
         new2 += after * after
-        dot += before * after
+        update_dot += before * step
     # A rounded difference right at the threshold could truly lie on either side of it.
     if largest >= _INFINITY or (limit and nearest < 2) or not math.isfinite(gap2 + old2 + new2):
         return False
@@ -142,6 +147,12 @@ def _add_quickly(old: Array, new: Array, codes: tuple[int, int], tables: Array, 
         or (new2 < _TINY_SQUARES and _any_nonzero(new, codes[1], new_table))
     ):
         return False
+    dot = np.float64(old2) + np.float64(update_dot)
+    if new2 < old2 / 4 or new2 > old2 * 4:  # the sum above would lose digits
+        direct = np.float32(0)
+        for i in range(len(new)):
+            direct += _widen(old[i], codes[0], old_table) * _widen(new[i], codes[1], new_table)
+        dot = np.float64(direct)
     totals[_CHANGED] += changed
     totals[_MAX] = max(totals[_MAX], _from_bits(largest))
     totals[_ABS] += gaps
@@ -149,7 +160,31 @@ def _add_quickly(old: Array, new: Array, codes: tuple[int, int], tables: Array, 
     totals[_OLD2] += old2
     totals[_NEW2] += new2
     totals[_DOT] += dot
+    totals[_UPDATE_DOT] += update_dot
+    totals[_OLD_MAX] = max(totals[_OLD_MAX], _from_bits(old_largest))
+    totals[_NEW_MAX] = max(totals[_NEW_MAX], _from_bits(new_largest))
     return True
+
+
+@_inlined
+def _add_unpaired(old: Array, new: Array, codes: tuple[int, int], tables: Array, totals: Array) -> None:
+    """Add the finite values whose counterpart is not finite. They count toward their own side's size alone."""
+    old2 = new2 = np.float64(0)
+    old_largest = new_largest = np.int32(0)
+    old_table, new_table = tables[0], tables[1]
+    for i in range(len(new)):
+        old_size = np.int32(_widened_bits(old[i], codes[0], old_table) & _MAGNITUDE)
+        new_size = np.int32(_widened_bits(new[i], codes[1], new_table) & _MAGNITUDE)
+        old_alone = old_size if (old_size < _INFINITY) & (new_size >= _INFINITY) else np.int32(0)
+        new_alone = new_size if (new_size < _INFINITY) & (old_size >= _INFINITY) else np.int32(0)
+        old_largest, new_largest = max(old_largest, old_alone), max(new_largest, new_alone)
+        before, after = np.float64(_from_bits(old_alone)), np.float64(_from_bits(new_alone))
+        old2 += before * before
+        new2 += after * after
+    totals[_OLD_UNPAIRED2] += old2
+    totals[_NEW_UNPAIRED2] += new2
+    totals[_OLD_MAX] = max(totals[_OLD_MAX], _from_bits(old_largest))
+    totals[_NEW_MAX] = max(totals[_NEW_MAX], _from_bits(new_largest))
 
 
 @_inlined
@@ -173,6 +208,8 @@ def _set_aside_nonfinite(
     totals[_NANS] += nans
     totals[_INFS] += infs
     totals[_NONFINITE] += changes
+    if changes:
+        _add_unpaired(old, new, codes, tables, totals)
     return int(aside)
 
 
@@ -188,6 +225,9 @@ def _add_carefully(old: Array, new: Array, threshold: float, totals: Array) -> N
         totals[_OLD2] += before * before
         totals[_NEW2] += after * after
         totals[_DOT] += before * after
+        totals[_UPDATE_DOT] += before * (after - before)
+        totals[_OLD_MAX] = max(totals[_OLD_MAX], abs(before))
+        totals[_NEW_MAX] = max(totals[_NEW_MAX], abs(after))
 
 
 @_inlined
@@ -256,12 +296,13 @@ def compare_quickly(
     if decoding is None:
         return None
     old_code, new_code, tables = decoding
-    totals, count = np.zeros(10), count or len(new)
+    totals, count = np.zeros(_TOTALS), count or len(new)
     before, after = old.view(_STORED_AS[old.itemsize]), new.view(_STORED_AS[new.itemsize])
     sources = places[0] or _IN_BUFFER, places[1] or _IN_BUFFER
     if not _pass(old_code, new_code)(before, after, sources, count, tables, float(threshold), totals):
         return None
-    changed, largest, gaps, gap2, old2, new2, dot, nans, infs, nonfinite = totals.tolist()
+    changed, largest, gaps, gap2, old2, new2, dot, nans, infs, nonfinite, *own = totals.tolist()
+    update_dot, old_largest, new_largest, old_unpaired2, new_unpaired2 = own
     return Sums(
         count,
         int(changed + nonfinite),
@@ -274,4 +315,9 @@ def compare_quickly(
         int(nans),
         int(infs),
         int(nonfinite),
+        cosine_of(update_dot, old2, gap2),
+        old_largest,
+        new_largest,
+        math.sqrt(old_unpaired2),
+        math.sqrt(new_unpaired2),
     )

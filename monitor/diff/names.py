@@ -17,6 +17,12 @@ def bare(name: str) -> str:
     return _WRAPPERS.sub("", name) if "module." in name or "_orig_mod." in name else name
 
 
+def bare_all(names: list[str]) -> list[str]:
+    """Each name without wrappers. It is the same list if none has any."""
+    text = "\n".join(names)
+    return list(map(bare, names)) if "module." in text or "_orig_mod." in text else names
+
+
 def rewrapped(old: Collection[str], new: Collection[str]) -> dict[str, str]:
     """For new names that differ from one old name only by such a wrapper, that old name."""
     gone = [name for name in old if name not in new]

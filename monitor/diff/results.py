@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from enum import StrEnum
-from operator import attrgetter
 from typing import Any
+
+from monitor.diff.roles import Role
 
 DEFAULT_THRESHOLD = 1e-6
 
@@ -40,7 +41,13 @@ class TensorDiff:
     """Elements that changed to or from NaN or infinity."""
     old_norm: float | None = None
     new_norm: float | None = None
+    """Like `old_norm` and the largest magnitudes, over the side's own finite values."""
     note: str | None = None
+    role: Role | None = None
+    max_abs: float | None = None
+    old_max_abs: float | None = None
+    update_cosine: float | None = None
+    """The cosine of the update to the old values. It is -1 where the tensor only shrank, as under weight decay."""
 
     def is_significant(self, threshold: float) -> bool:
         if self.kind != DiffKind.VALUE_CHANGED:
@@ -48,12 +55,20 @@ class TensorDiff:
         # A change that could not be measured might be of any size.
         return self.max_abs_diff is None or self.max_abs_diff > threshold or self.nonfinite_changes > 0
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        # Twice as fast as a dataclass's own way, and every result crosses from a reader to the daemon.
-        return type(self), _values_of(self)
 
+@dataclass(frozen=True, slots=True)
+class Overall:
+    """A whole checkpoint's change, over the floating-point weights that both sides have."""
 
-_values_of = attrgetter(*(field.name for field in fields(TensorDiff)))
+    max_abs_diff: float | None
+    l2_distance: float | None
+    relative_change: float | None
+    cosine_similarity: float | None
+    nonfinite_elements: int
+    """In all tensors of the new side, whatever their role."""
+    new_norm: float | None = None
+    """Like `max_abs`, over all the new side's floating-point weights, paired or not."""
+    max_abs: float | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -20,6 +20,14 @@ class Sums(NamedTuple):
     nans: int = 0
     infs: int = 0
     nonfinite_changes: int = 0
+    update_cosine: float = 0.0
+    """Of `new - old` to `old`."""
+    old_largest: float = 0.0
+    """This and what follows is over each side's own finite values; the rest is over pairs that are both finite."""
+    new_largest: float = 0.0
+    old_unpaired_norm: float = 0.0
+    """Of the finite old values whose new value is not finite."""
+    new_unpaired_norm: float = 0.0
 
 
 def bounded(value: float) -> float:
@@ -41,20 +49,32 @@ def merge(parts: Sequence[Sums]) -> Sums:
     old_norm = bounded(math.hypot(*(part.old_norm for part in parts)))
     new_norm = bounded(math.hypot(*(part.new_norm for part in parts)))
     shares = [(part.old_norm / (old_norm or 1), part.new_norm / (new_norm or 1), part.cosine) for part in parts]
+    distance = bounded(math.hypot(*(part.distance for part in parts)))
+    moves = [(part.old_norm / (old_norm or 1), part.distance / (distance or 1), part.update_cosine) for part in parts]
     return Sums(
         elements=elements,
         changed=sum(part.changed for part in parts),
         max_abs=max(part.max_abs for part in parts),
         mean_abs=bounded(sum(part.mean_abs * (part.elements / elements) for part in parts)),
-        distance=bounded(math.hypot(*(part.distance for part in parts))),
+        distance=distance,
         old_norm=old_norm,
         new_norm=new_norm,
-        cosine=cosine_of(
-            sum(old * new * cosine for old, new, cosine in shares),
-            sum(old * old for old, _, _ in shares),
-            sum(new * new for _, new, _ in shares),
-        ),
+        cosine=_joint_cosine(shares),
         nans=sum(part.nans for part in parts),
         infs=sum(part.infs for part in parts),
         nonfinite_changes=sum(part.nonfinite_changes for part in parts),
+        update_cosine=_joint_cosine(moves),
+        old_largest=max(part.old_largest for part in parts),
+        new_largest=max(part.new_largest for part in parts),
+        old_unpaired_norm=bounded(math.hypot(*(part.old_unpaired_norm for part in parts))),
+        new_unpaired_norm=bounded(math.hypot(*(part.new_unpaired_norm for part in parts))),
+    )
+
+
+def _joint_cosine(parts: list[tuple[float, float, float]]) -> float:
+    """The cosine of two vectors, from each part's two norms and cosine."""
+    return cosine_of(
+        sum(left * right * cosine for left, right, cosine in parts),
+        sum(left * left for left, _, _ in parts),
+        sum(right * right for _, right, _ in parts),
     )

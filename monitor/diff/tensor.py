@@ -1,7 +1,7 @@
 """A named tensor whose values can be read in pieces, wherever they are stored."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -9,6 +9,7 @@ import ml_dtypes  # noqa: F401  (teaches NumPy the names bfloat16, float8_e4m3fn
 import numpy as np
 from numpy.typing import NDArray
 
+from monitor.diff.roles import Role
 from monitor.storage.files import Files
 
 Array = NDArray[Any]
@@ -44,6 +45,8 @@ class Tensor:
     undecodable: str | None = None
     """Why the values cannot be had. A source then yields the `size_bytes` stored bytes, as uint8."""
     device: str | None = None
+    role: Role | None = None
+    """Set by a reader that knows it. Otherwise it follows from the name and the dtype."""
 
     @property
     def numel(self) -> int:
@@ -67,6 +70,9 @@ class Contiguous:
     def read(self, files: Files, start: int, out: Array) -> None:
         files.read_into(self.path, self.offset + start * self.dtype.itemsize, out.view(np.uint8).data)
 
+    def paths(self) -> Collection[str] | None:
+        return (self.path,)
+
 
 @dataclass(frozen=True, slots=True, eq=False)
 class InMemory:
@@ -79,6 +85,19 @@ class InMemory:
 
     def read(self, files: Files, start: int, out: Array) -> None:
         out[:] = self.values[start : start + len(out)]
+
+    def paths(self) -> Collection[str] | None:
+        return None
+
+
+def paths_of(sources: Iterable[Any]) -> Collection[str] | None:
+    """The files that several sources read. None if any of them holds its values in memory."""
+    found: set[str] = set()
+    for source in sources:
+        if (paths := source.paths()) is None:
+            return None
+        found.update(paths)
+    return found
 
 
 def chunks(tensor: Tensor) -> Iterator[Array]:

@@ -100,6 +100,7 @@ def insert(
 ) -> None:
     """`links` are stream_id, old_id, new_id and created_at."""
     values = links | as_dict(summary) | asdict(overall) | {"pruned": False}
+    values = {name: value for name, value in values.items() if name in diff.c}
     diff_id = connection.execute(_INSERT_DIFF, values).scalar_one()
     rows = sorted(
         (diff_id, tensor_id, _KINDS[item.kind], *_statistics(item))

@@ -20,7 +20,7 @@ from monitor.diff.tensor import CHUNK, Contiguous, InMemory, Tensor
 
 NAN, INF = math.nan, math.inf
 COMPILED, EXACT = ExecutionOptions(compile_from=0), ExecutionOptions(compile_from=1 << 62)
-both_paths = pytest.mark.parametrize("effort", [COMPILED, EXACT], ids=["compiled", "exact"])
+both_paths = pytest.mark.parametrize("execution", [COMPILED, EXACT], ids=["compiled", "exact"])
 
 
 def tensors(**values):

@@ -1,0 +1,285 @@
+"""The results of a comparison as NumPy columns, with one row for each tensor."""
+
+import math
+import re
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from fnmatch import translate
+from functools import cached_property
+from typing import Any, NamedTuple, Self, overload
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from monitor.diff.names import bare_all, layer_of
+from monitor.diff.results import DiffKind, DiffSummary, Overall, TensorDiff
+from monitor.diff.roles import ROLES, Role, infer_role
+from monitor.diff.sums import bounded, cosine_of
+from monitor.diff.tensor import Array, is_integral
+
+KINDS = tuple(DiffKind)
+"""A kind's position here is its code in columns and in the database, so the order cannot change."""
+
+_COUNTS = ("changed_elements", "nan_elements", "inf_elements", "nonfinite_changes")
+STATISTICS = (
+    *_COUNTS,
+    *("max_abs_diff", "mean_abs_diff", "l2_distance", "relative_change", "cosine_similarity"),
+    *("old_norm", "new_norm", "max_abs", "old_max_abs", "update_cosine"),
+)
+"""The float64 columns that `TensorDiff` has as fields."""
+_COLUMNS = ("kind", "role", "form", *STATISTICS, "paired_old_norm", "paired_new_norm")
+_ROWS_AT_ONCE = 4096
+
+
+class Form(NamedTuple):
+    """The shapes, dtypes and note of a row. Most tensors share them with many others."""
+
+    old_shape: tuple[int, ...] | None
+    new_shape: tuple[int, ...] | None
+    old_dtype: str | None
+    new_dtype: str | None
+    note: str | None
+
+    @property
+    def numel(self) -> int:
+        return math.prod((self.old_shape if self.new_shape is None else self.new_shape) or ())
+
+    @property
+    def is_integral(self) -> bool:
+        return is_integral(self.old_dtype or "") or is_integral(self.new_dtype or "")
+
+
+class Slices(NamedTuple):
+    """How each slice along a tensor's first axis moved. In a fused expert tensor, a slice is one expert."""
+
+    l2_distance: Array
+    old_norm: Array
+    update_cosine: Array
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class DiffTable(Sequence[TensorDiff]):
+    """Every tensor's change, sorted by name. A statistic is NaN where its field in `TensorDiff` is None.
+
+    Indexing and iterating make `TensorDiff` objects, which is slow for many tensors: prefer the columns.
+    """
+
+    names: list[str]
+    forms: tuple[Form, ...]
+    form: Array
+    """Each row's index into `forms`."""
+    kind: Array
+    role: Array
+    changed_elements: Array
+    nan_elements: Array
+    inf_elements: Array
+    nonfinite_changes: Array
+    max_abs_diff: Array
+    mean_abs_diff: Array
+    l2_distance: Array
+    relative_change: Array
+    cosine_similarity: Array
+    old_norm: Array
+    new_norm: Array
+    max_abs: Array
+    old_max_abs: Array
+    update_cosine: Array
+    paired_old_norm: Array
+    """Over the elements that are finite on both sides, as the distance and the cosines are."""
+    paired_new_norm: Array
+    slices: Mapping[str, Slices] = field(default_factory=dict)
+    """For each fused expert tensor that was compared."""
+
+    @classmethod
+    def of(cls, diffs: Iterable[TensorDiff]) -> "DiffTable":
+        if isinstance(diffs, DiffTable):
+            return diffs
+        rows = sorted(diffs, key=lambda row: row.name)
+        forms: dict[Form, int] = {}
+        described = [Form(row.old_shape, row.new_shape, row.old_dtype, row.new_dtype, row.note) for row in rows]
+        form = np.array([forms.setdefault(item, len(forms)) for item in described], np.int32)
+        roles = [
+            row.role or infer_role(row.name, f.is_integral, f.numel) for row, f in zip(rows, described, strict=True)
+        ]
+        statistics: dict[str, Any] = {
+            name: np.array([getattr(row, name) for row in rows], np.float64) for name in STATISTICS
+        }
+        return cls(
+            names=[row.name for row in rows],
+            forms=tuple(forms),
+            form=form,
+            kind=np.array([KINDS.index(row.kind) for row in rows], np.int8),
+            role=np.array([ROLES.index(role) for role in roles], np.int8),
+            paired_old_norm=statistics["old_norm"],
+            paired_new_norm=statistics["new_norm"],
+            **statistics,
+        )
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    @overload
+    def __getitem__(self, index: int) -> TensorDiff: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[TensorDiff]: ...
+    def __getitem__(self, index: int | slice) -> TensorDiff | list[TensorDiff]:
+        chosen = range(len(self))[index]
+        return self.rows(chosen) if isinstance(chosen, range) else self.rows([chosen])[0]
+
+    def __iter__(self) -> Iterator[TensorDiff]:
+        for start in range(0, len(self), _ROWS_AT_ONCE):
+            yield from self[start : start + _ROWS_AT_ONCE]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sequence) and list(self) == list(other)
+
+    __hash__ = None  # type: ignore[assignment]
+
+    def __repr__(self) -> str:
+        return f"<DiffTable of {len(self):,} tensors>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), tuple(getattr(self, item.name) for item in fields(self))  # without the cached helpers
+
+    def rows(self, indices: Sequence[int] | Array) -> list[TensorDiff]:
+        """These rows as objects, in the order given."""
+        at = np.asarray(indices, np.intp)
+        statistics = zip(*(self.optional(name, at) for name in STATISTICS), strict=True)
+        codes = zip(at.tolist(), self.kind[at].tolist(), self.role[at].tolist(), self.form[at].tolist(), strict=True)
+        return [
+            TensorDiff(
+                self.names[row],
+                KINDS[kind],
+                role=ROLES[role],
+                **self.forms[form]._asdict(),
+                **dict(zip(STATISTICS, values, strict=True)),
+            )
+            for (row, kind, role, form), values in zip(codes, statistics, strict=True)
+        ]
+
+    def optional(self, statistic: str, indices: Array) -> list[Any]:
+        """Some rows of a statistic as Python numbers, with None where it is undefined."""
+        column: Array = getattr(self, statistic)[indices]
+        undefined = np.isnan(column)
+        if statistic in _COUNTS:
+            column = np.where(undefined, 0, column).astype(np.int64)
+        if undefined.any():
+            column = column.astype(object)
+            column[undefined] = None
+        values: list[Any] = column.tolist()
+        return values
+
+    def row(self, name: str) -> int | None:
+        at = bisect_left(self.names, name)
+        return at if at < len(self) and self.names[at] == name else None
+
+    def take(self, chosen: Array) -> Self:
+        """The rows that a mask, or an array of indices, picks. They stay sorted by name."""
+        at = np.flatnonzero(chosen) if chosen.dtype == bool else np.unique(chosen)
+        if len(at) == len(self):
+            return self
+        names = [self.names[row] for row in at.tolist()]
+        slices = {name: self.slices[name] for name in names if name in self.slices} if self.slices else {}
+        return type(self)(names, self.forms, slices=slices, **{name: getattr(self, name)[at] for name in _COLUMNS})
+
+    def names_where(self, mask: Array) -> list[str]:
+        return [self.names[row] for row in np.flatnonzero(mask).tolist()]
+
+    def per_form(self, value_of: Callable[[Form], object], dtype: DTypeLike = np.float64) -> Array:
+        """A column that follows from shapes, dtypes and notes. `value_of` runs once for each distinct form."""
+        column: Array = np.array([value_of(form) for form in self.forms], dtype)[self.form]
+        return column
+
+    def is_kind(self, *kinds: DiffKind) -> Array:
+        mask: Array = np.array([kind in kinds for kind in KINDS])[self.kind]
+        return mask
+
+    def is_role(self, *roles: Role) -> Array:
+        mask: Array = np.array([role in roles for role in ROLES])[self.role]
+        return mask
+
+    def matching(self, patterns: Iterable[str]) -> Array:
+        """The rows whose name, with or without wrappers, equals one of the patterns or matches it as a glob."""
+        choices = [choice for pattern in patterns for choice in (translate(pattern), rf"{re.escape(pattern)}\Z")]
+        mask = np.zeros(len(self), bool)
+        if choices:
+            match = re.compile("|".join(choices)).match
+            for names in (self.names,) if self.bare_names is self.names else (self.names, self.bare_names):
+                mask |= np.fromiter(map(bool, map(match, names)), bool, len(names))
+        return mask
+
+    @cached_property
+    def bare_names(self) -> list[str]:
+        return bare_all(self.names)
+
+    @cached_property
+    def layers(self) -> list[str]:
+        distinct: dict[str, str] = {}
+        return [distinct.setdefault(layer, layer) for layer in map(layer_of, self.names)]
+
+    @cached_property
+    def numel(self) -> Array:
+        """Of the new side, or of the old one where the tensor was removed."""
+        return self.per_form(lambda form: form.numel, np.int64)
+
+    @cached_property
+    def is_integral(self) -> Array:
+        """Either side holds integers or booleans."""
+        return self.per_form(lambda form: form.is_integral, bool)
+
+    @cached_property
+    def is_trainable(self) -> Array:
+        """Floating-point weights."""
+        mask: Array = self.is_role(Role.WEIGHT) & ~self.is_integral
+        return mask
+
+    @cached_property
+    def is_unread(self) -> Array:
+        """The new side's values were not decoded, so they may hold anything."""
+        mask: Array = np.isnan(self.nan_elements) & ~self.is_kind(DiffKind.REMOVED)
+        return mask
+
+    @cached_property
+    def dtype_changed(self) -> Array:
+        return self.per_form(lambda f: bool(f.old_dtype and f.new_dtype and f.old_dtype != f.new_dtype), bool)
+
+    @cached_property
+    def nonfinite(self) -> Array:
+        """How many of the new side's elements are NaN or infinite."""
+        counts: Array = (np.nan_to_num(self.nan_elements) + np.nan_to_num(self.inf_elements)).astype(np.int64)
+        return counts
+
+    @property
+    def unread_tensors(self) -> int:
+        return int(np.count_nonzero(self.is_unread))
+
+    @cached_property
+    def summary(self) -> DiffSummary:
+        added, removed, reshaped, changed, unchanged = np.bincount(self.kind, minlength=len(KINDS)).tolist()
+        return DiffSummary(added, removed, reshaped, changed, unchanged, int(np.nansum(self.changed_elements)))
+
+    @cached_property
+    def overall(self) -> Overall:
+        """The change of the floating-point weights. Other roles count only in a table that has no such weights."""
+        chosen = self.is_trainable if self.is_trainable.any() else ~self.is_integral
+        measured, compared = chosen & ~np.isnan(self.new_norm), chosen & ~np.isnan(self.l2_distance)
+        nonfinite = int(self.nonfinite.sum())
+        norm = _norm(self.new_norm[measured]) if measured.any() else None
+        largest = float(np.nan_to_num(self.max_abs[measured]).max()) if measured.any() else None
+        if not compared.any():
+            return Overall(None, None, None, None, nonfinite, norm, largest)
+        old, new = np.nan_to_num(self.paired_old_norm[compared]), np.nan_to_num(self.paired_new_norm[compared])
+        distance, old_norm, new_norm = _norm(self.l2_distance[compared]), _norm(old), _norm(new)
+        cosine = None
+        if old_norm and new_norm:
+            old, new = old / old_norm, new / new_norm
+            dot = float((old * new * np.nan_to_num(self.cosine_similarity[compared])).sum())
+            cosine = cosine_of(dot, float((old * old).sum()), float((new * new).sum()))
+        relative = bounded(distance / old_norm) if old_norm else None
+        largest_move = float(np.nan_to_num(self.max_abs_diff[compared]).max())
+        return Overall(largest_move, distance, relative, cosine, nonfinite, norm, largest)
+
+
+def _norm(values: Array) -> float:
+    return bounded(math.hypot(*values.tolist()))
