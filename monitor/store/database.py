@@ -1,154 +1,248 @@
-"""Connections, transactions and migrations, alike on SQLite and Postgres."""
+"""Connections and transactions, alike on SQLite and Postgres. Every wait has a deadline."""
 
-import os
-import sqlite3
 import threading
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import URL, Connection, Row, Table, create_engine, event, inspect, text
-from sqlalchemy.dialects import postgresql, sqlite
-from sqlalchemy.exc import DBAPIError, InterfaceError, OperationalError
+from sqlalchemy import URL, Connection, Row, Table
+from sqlalchemy.dialects import postgresql as postgresql_dialect
+from sqlalchemy.dialects import sqlite as sqlite_dialect
+from sqlalchemy.exc import DBAPIError, ProgrammingError
 
-from monitor.errors import ServiceUnavailable, UserError, install_hint
+from monitor.errors import UserError, install_hint
+from monitor.store import failures, migrating, sqlite
 from monitor.store.address import shown
+from monitor.store.failures import DatabaseBusy as DatabaseBusy
+from monitor.store.failures import DatabaseFull as DatabaseFull
+from monitor.store.failures import DatabaseUnavailable as DatabaseUnavailable
+from monitor.store.failures import DatabaseUnusable
+from monitor.store.failures import SchemaMissing as SchemaMissing
+from monitor.store.migrating import MIGRATIONS as MIGRATIONS
+from monitor.store.migrating import REVISIONS as REVISIONS
+from monitor.store.migrating import SchemaState, schema_state
 
 Record = Row[*tuple[Any, ...]]
-_PACKAGE = Path(__file__).parents[1]
-MIGRATIONS = _PACKAGE / "migrations" if (_PACKAGE / "migrations").is_dir() else _PACKAGE.parent / "migrations"
-"""The wheel has them inside the package, and a checkout at its root."""
-REVISIONS = sorted(script.name[:4] for script in MIGRATIONS.glob("versions/[0-9]*.py"))
-_MIGRATION_LOCK = 0x636B70746D6F6E  # "ckptmon"
-_POSTGRES_DEFAULTS = {
-    "connect_timeout": 5,
-    "tcp_user_timeout": 60_000,
-    "keepalives_idle": 30,
-    "client_encoding": "utf8",
-}
-_READ_ONLY = "25006"  # what a Postgres that has become a standby answers
-
-
-class DatabaseUnavailable(ServiceUnavailable):
-    pass
-
-
-class DatabaseBusy(DatabaseUnavailable):
-    """Another writer holds SQLite. Even a single run waits for that."""
+READ_SECONDS, WRITE_SECONDS, PATIENT_SECONDS = 30.0, 300.0, 86_400.0
+"""For each statement. The last is for migrations and exports."""
+LOCK_SECONDS = 5.0
+SETTLE_SECONDS = 5.0
+"""Under a running daemon, a restored schema is upgraded once it has stayed the same for this long."""
+EMPTY_POSTGRES_SECONDS = 300.0
+"""Under a running daemon, an emptied Postgres is left alone for this long, since a restore usually follows."""
 
 
 class Database:
-    def __init__(self, url: URL) -> None:
+    """Its methods raise DatabaseUnavailable or another UserError. Faults in our own SQL pass as SQLAlchemy's errors."""
+
+    def __init__(
+        self,
+        url: URL,
+        *,
+        patient: bool = False,
+        lock_seconds: float = LOCK_SECONDS,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
         self.url = url
-        self._is_sqlite = url.drivername == "sqlite"
-        # SQLite's own waiting for a writer is by sleeping and polling.
-        self._one_writer: AbstractContextManager[Any] = threading.Lock() if self._is_sqlite else nullcontext()
-        defaults = {key: value for key, value in _POSTGRES_DEFAULTS.items() if key not in url.query}
+        self._where, self._patient, self._lock_seconds, self._clock = shown(url), patient, lock_seconds, clock
+        self._file = sqlite.DatabaseFile(Path(str(url.database))) if url.drivername == "sqlite" else None
+        # SQLite's own waiting for a writer is by sleeping and polling, so our threads queue here.
+        self._one_writer = threading.Lock()
+        self._has_migrated = False
+        self._schema_fault: str | None = None
+        self._outdated: tuple[SchemaState, float] | None = None
+        if self._file:
+            self._engine = sqlite.new_engine(url, lock_seconds)
+            return
         try:
-            self._engine = create_engine(
-                url, connect_args={"timeout": 5} if self._is_sqlite else defaults, hide_parameters=True, max_overflow=-1
-            )
+            from monitor.store import postgres
         except ImportError as error:
             raise UserError(f"Postgres needs the `postgres` extra; {install_hint('postgres')}.") from error
-        if self._is_sqlite:
-            event.listen(self._engine, "connect", _prepare_sqlite)
+        self._engine = postgres.new_engine(url)
 
     @contextmanager
-    def reading(self) -> Iterator[Connection]:
-        try:
-            with self._engine.connect() as connection:
-                yield connection
-        except DBAPIError as error:
-            cause = " ".join(str(error.orig).split())
-            if type(error.orig) is sqlite3.DatabaseError:
-                raise UserError(f"{shown(self.url)}: {cause}; restore it from a backup, or name another.") from None
-            if (
-                isinstance(error, OperationalError | InterfaceError)
-                or getattr(error.orig, "sqlstate", "") == _READ_ONLY
-            ):
-                is_busy = getattr(error.orig, "sqlite_errorname", "").startswith("SQLITE_BUSY")
-                raise (DatabaseBusy if is_busy else DatabaseUnavailable)(
-                    f"{shown(self.url)}: the database is away ({cause})"
-                ) from None
-            raise
-
-    @contextmanager
-    def writing(self) -> Iterator[Connection]:
-        with self._one_writer, self.reading() as connection:
-            if self._is_sqlite:
-                connection.exec_driver_sql("BEGIN IMMEDIATE")
+    def reading(self, timeout: float = READ_SECONDS) -> Iterator[Connection]:
+        """A connection on which each statement may take `timeout` seconds."""
+        self._require_same_file()
+        with self._connection(timeout) as connection:
             yield connection
-            connection.commit()
+
+    @contextmanager
+    def writing(self, timeout: float = WRITE_SECONDS) -> Iterator[Connection]:
+        """A transaction, committed if the block ends well. After a SchemaMissing, it raises that until `migrate`."""
+        self._require_same_file()
+        with self._transaction(timeout) as connection:
+            self._require_whole_schema(connection)
+            yield connection
+
+    def check(self) -> None:
+        """A quick test that the history can be read and, by a daemon, written."""
+        with self.reading(2 * self._lock_seconds) as connection:
+            self._require_whole_schema(connection)
+            tables = ", ".join(sorted(schema_state(connection).tables))
+            if not tables:
+                raise failures.incomplete(self._where, "it has no tables")
+            if self._has_migrated and not self._file:
+                connection.exec_driver_sql(f"LOCK TABLE {tables} IN ROW EXCLUSIVE MODE")
+            elif not self._file:
+                migrating.select_every_column(connection)
+            elif self._has_migrated and self._one_writer.acquire(blocking=False):
+                try:
+                    connection.exec_driver_sql("BEGIN IMMEDIATE")
+                    connection.rollback()
+                finally:
+                    self._one_writer.release()
 
     def migrate(self) -> None:
-        """Bring the schema up to date. Of two daemons that start together, one waits for the other."""
-        with self.reading() as connection:
-            if self._revision(connection) == REVISIONS[-1]:
-                return
-            if self._is_sqlite:
-                connection.exec_driver_sql("PRAGMA journal_mode = WAL")
-        from alembic import command
-        from alembic.config import Config
-
-        with self.writing() as connection:
-            if not self._is_sqlite:
-                connection.execute(text("SELECT pg_advisory_xact_lock(:key)"), {"key": _MIGRATION_LOCK})
-            config = Config(attributes={"connection": connection})
-            config.set_main_option("script_location", str(MIGRATIONS).replace("%", "%%"))
-            try:
-                command.upgrade(config, "head")
-            except DBAPIError as error:
-                if isinstance(error, OperationalError):
-                    raise
-                cause = str(error.orig).splitlines()[0]
-                raise UserError(f"{shown(self.url)}: cannot create the schema ({cause}); check the rights.") from None
+        """Creates or upgrades the schema. Raises SchemaMissing, and changes nothing, while a restore is under way."""
+        if self._file and self._file.was_replaced():
+            self._engine.dispose()
+        if self._has_migrated and self._file and not self._file.path.exists():
+            self._wait_for_restore(SchemaState(None, frozenset(), frozenset()))  # connecting would create the file
+        with self._connection(READ_SECONDS) as connection:
+            state = self._usable_state(connection)
+            if not state.is_current and migrating.is_pg_restore_running(connection):
+                raise failures.incomplete(self._where, "pg_restore is running")
+            if not state.is_current and self._has_migrated:
+                self._wait_for_restore(state)
+            if self._file:
+                connection.exec_driver_sql("PRAGMA journal_mode = WAL")  # a restored file may have another mode
+        if not state.is_current:
+            self._upgrade()
+        with self._connection(READ_SECONDS) as connection:
+            migrating.select_every_column(connection)
+        self._has_migrated, self._schema_fault, self._outdated = True, None, None
 
     def require_current(self) -> None:
-        """For commands that only look: they neither create a database nor migrate one under a running daemon."""
-        if not self._is_sqlite or _is_there(Path(str(self.url.database))):
+        """For commands that only read: they neither create a database nor migrate one under a running daemon."""
+        if not self._file or self._file.exists():
             with self.reading() as connection:
-                if revision := self._revision(connection):
-                    if revision != REVISIONS[-1]:
-                        raise UserError(f"{shown(self.url)}: the schema is older; start `ckptmon run` to upgrade it.")
-                    return
-        raise UserError(f"{shown(self.url)}: no history here; give the --state-dir, --db or -c that the daemon has.")
-
-    def _revision(self, connection: Connection) -> str | None:
-        if not inspect(connection).has_table("ckptmon_version"):
-            return None
-        revision: str | None = connection.scalar(text("SELECT version_num FROM ckptmon_version"))
-        if revision not in (None, *REVISIONS):
-            raise UserError(
-                f"{shown(self.url)}: a newer ckptmon wrote this database (schema {revision}); upgrade ckptmon."
-            )
-        return revision
+                state = self._usable_state(connection)
+            if state.is_current:
+                return
+            if state.revision:
+                raise UserError(f"{self._where}: the schema is older; start `ckptmon run` to upgrade it.")
+        raise UserError(f"{self._where}: no history here; give the --state-dir, --db or -c that the daemon has.")
 
     def close(self) -> None:
         self._engine.dispose()
+        if self._file:
+            self._file.close()
+
+    @contextmanager
+    def _connection(self, timeout: float) -> Iterator[Connection]:
+        timeout, is_connected = PATIENT_SECONDS if self._patient else timeout, False
+        try:
+            with self._engine.connect() as connection:
+                is_connected = True
+                self._set_deadlines(connection, timeout)
+                yield connection
+                if self._file:
+                    self._file.note_opened()
+        except DBAPIError as error:
+            if (failure := failures.explained(error, self.url, is_connected=is_connected)) is None:
+                raise
+            if isinstance(failure, SchemaMissing):
+                failure = self._schema_missing(str(failure))
+            raise self._for_caller(failure) from None
+
+    def _set_deadlines(self, connection: Connection, timeout: float) -> None:
+        if self._file:
+            sqlite.set_deadlines(connection, timeout)
+        else:
+            from monitor.store import postgres
+
+            postgres.set_deadlines(connection, timeout, self._lock_seconds)
+
+    @contextmanager
+    def _transaction(self, timeout: float) -> Iterator[Connection]:
+        if self._file and not self._one_writer.acquire(timeout=timeout):
+            raise DatabaseBusy(f"{self._where}: another write of ours has taken more than {timeout:g} s")
+        try:
+            replacements = self._file.replacements if self._file else None
+            with self._connection(timeout) as connection:
+                if self._file:
+                    connection.exec_driver_sql("BEGIN IMMEDIATE")
+                yield connection
+                self._require_same_file(replacements)
+                connection.commit()
+        finally:
+            if self._file:
+                self._one_writer.release()
+
+    def _upgrade(self) -> None:
+        with self._transaction(PATIENT_SECONDS) as connection:
+            migrating.lock_for_upgrade(connection)
+            try:
+                migrating.upgrade(connection)
+            except ProgrammingError as error:
+                cause = str(error.orig).partition("\n")[0]
+                message = f"{self._where}: cannot create the schema ({cause}); check the rights: {failures.GRANTS}."
+                raise self._for_caller(DatabaseUnusable(message)) from None
+
+    def _usable_state(self, connection: Connection) -> SchemaState:
+        state = schema_state(connection)
+        if state.is_newer:
+            cause = f"a newer ckptmon wrote this database (schema {state.revision}); upgrade ckptmon"
+            raise self._for_caller(DatabaseUnusable(f"{self._where}: {cause}."))
+        if state.defect:
+            raise self._schema_missing(str(failures.incomplete(self._where, state.defect)))
+        if not state.tables and (schema := migrating.forbidden_schema(connection)):
+            cause = f"permission denied for schema {schema}; check the rights: {failures.GRANTS}"
+            raise self._for_caller(DatabaseUnusable(f"{self._where}: {cause}."))
+        return state
+
+    def _wait_for_restore(self, state: SchemaState) -> None:
+        """Raises SchemaMissing until an older or empty schema has stayed the same for long enough."""
+        if self._outdated is None or self._outdated[0] != state:
+            self._outdated = state, self._clock()
+        seconds = SETTLE_SECONDS if state.tables or self._file else EMPTY_POSTGRES_SECONDS
+        if self._clock() - self._outdated[1] < seconds:
+            if state.tables:
+                raise self._schema_missing(f"{self._where}: an older schema was restored; it is upgraded shortly.")
+            raise self._schema_missing(
+                f"{self._where}: the history is gone; unless it is restored, a new one starts after {seconds:g} s "
+                "or at the next start."
+            )
+
+    def _require_whole_schema(self, connection: Connection) -> None:
+        """Keeps a daemon from writing into tables that are being restored, or that have gone back to an older form."""
+        if not self._has_migrated:
+            return
+        state = schema_state(connection)
+        if state.defect or not (state.is_current or state.is_newer):
+            cause = state.defect or (
+                f"it went back to version {state.revision}" if state.tables else "it has no tables"
+            )
+            raise self._schema_missing(str(failures.incomplete(self._where, cause)))
+        if self._schema_fault:
+            raise SchemaMissing(self._schema_fault)
+
+    def _require_same_file(self, replacements_before: int | None = None) -> None:
+        if self._file is None:
+            return
+        message = f"{self._where}: the file was deleted or replaced while it was in use."
+        if self._file.was_replaced():
+            self._engine.dispose()
+            raise self._schema_missing(message)
+        is_stale = replacements_before not in (None, self._file.replacements)
+        if is_stale or (self._schema_fault and not self._file.path.exists()):
+            raise self._schema_missing(message)
+
+    def _schema_missing(self, message: str) -> SchemaMissing:
+        """Remembered until `migrate`, so that the writer hears of it even if a reader met it first."""
+        self._schema_fault = message
+        return SchemaMissing(message)
+
+    def _for_caller(self, failure: UserError) -> UserError:
+        """What ends a command at its start, a daemon that was working waits out."""
+        if self._has_migrated and isinstance(failure, DatabaseUnusable):
+            return DatabaseUnavailable(str(failure))
+        return failure
 
 
-def _is_there(file: Path) -> bool:
-    """Even a reader of a write-ahead log must be able to write beside it, unless the daemon is running."""
-    try:
-        file.stat()
-        can_share = file.with_name(f"{file.name}-shm").exists() or os.access(file.parent, os.W_OK)
-        if not (can_share and os.access(file, os.R_OK)):
-            raise PermissionError
-    except PermissionError:
-        raise UserError(f"{file}: permission denied; run this command as the daemon's user.") from None
-    except OSError:
-        return False
-    return True
-
-
-def _prepare_sqlite(connection: sqlite3.Connection, _: object) -> None:
-    connection.isolation_level = None  # transactions are begun by `writing`, so that they cover the schema too
-    connection.execute("PRAGMA synchronous = NORMAL")
-    connection.execute("PRAGMA cache_size = -8192")  # KiB; the indexes of 100,000 tensor names fit
-    connection.execute("PRAGMA journal_size_limit = 67108864")
-
-
-def upsert(connection: Connection, table: Table) -> postgresql.Insert | sqlite.Insert:
+def upsert(connection: Connection, table: Table) -> postgresql_dialect.Insert | sqlite_dialect.Insert:
     """An INSERT that can say what to do on a conflict."""
-    return sqlite.insert(table) if connection.dialect.name == "sqlite" else postgresql.insert(table)
+    return sqlite_dialect.insert(table) if connection.dialect.name == "sqlite" else postgresql_dialect.insert(table)

@@ -97,7 +97,7 @@ def test_faults_name_their_cause(file, text, cause):
         "postgresql://me:hunter2@127.0.0.1:port/db",
         "postgresql://me:p@hunter2@127.0.0.1:1/db",
         "mysql://me:hunter2@127.0.0.1/db",
-        "host=127.0.0.1 password=hunter2",
+        "host=127.0.0.1 password=hunter2 and more",
         "postgres:/me:hunter2@127.0.0.1/db",
     ],
 )

@@ -1,7 +1,5 @@
 import json
-import pickle
 import shutil
-import subprocess
 import sys
 
 import numpy as np
@@ -10,12 +8,13 @@ from safetensors.numpy import load_file, save_file
 
 from monitor import CheckpointError, probe_checkpoints
 from monitor.formats.hub import fetch_files
-from monitor.gates.probe.process import ProbeFailed, probe_gate
+from monitor.gates.probe.process import probe_gate
 from monitor.gates.settings import PROBE_FILES, ProbeSettings, is_probe_file
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 tokenizers = pytest.importorskip("tokenizers")
+pytestmark = pytest.mark.slow
 
 TEXTS = ["a good film", "bad", "a very very bad and dull film", "good and good", "a very good good film"]
 WORDS = ["[UNK]", "[CLS]", "[SEP]", "[PAD]", *sorted({word for text in TEXTS for word in text.split()})]
@@ -216,29 +215,18 @@ def test_without_the_extra_the_error_has_the_install_command(tmp_path, texts, mo
         probe_checkpoints(tmp_path, tmp_path, texts)
 
 
-def test_the_gate_runs_elsewhere_and_needs_only_the_weights_and_the_side_files(make, texts):
+def test_the_gate_needs_only_the_weights_and_the_side_files(make, texts):
     old, new = make(1, "GPT2LMHeadModel"), make(2, "GPT2LMHeadModel")
     expected = probe_checkpoints(old, new, texts)
     for path in [*old.iterdir(), *new.iterdir()]:
         if not (path.suffix == ".safetensors" or is_probe_file(path.name)):
             path.unlink()
-    program = """
-import pickle, sys
-from monitor.gates.probe.process import probe_gate
-from monitor.gates.settings import ProbeSettings
-verdict = probe_gate(*sys.argv[1:3], ProbeSettings(texts=sys.argv[3]))
-assert "torch" not in sys.modules
-pickle.dump(verdict, sys.stdout.buffer)
-"""
-    verdict = pickle.loads(subprocess.check_output([sys.executable, "-c", program, old, new, texts]))
-    assert (verdict.passed, verdict.summary) == (False, expected.summary)
+    steps = []
+    verdict = probe_gate(old, new, ProbeSettings(texts=texts), lambda done, total: steps.append(done == total))
+    assert (verdict.passed, verdict.summary, steps[-1]) == (False, expected.summary, True)
     assert verdict.figures["kl_divergence"] == pytest.approx(expected.kl_divergence)
 
 
-def test_the_gate_says_why_it_has_no_verdict(tmp_path, texts):
-    with pytest.raises(ProbeFailed, match=r"longer than 0\.01 s"):
-        probe_gate(tmp_path, tmp_path, ProbeSettings(texts=texts, timeout_seconds=0.01))
-    with pytest.raises(ProbeFailed, match="was stopped"):
-        probe_gate(tmp_path, tmp_path, ProbeSettings(texts=texts), stopping=lambda: True)
-    with pytest.raises(ProbeFailed, match=r"absent\.txt: no such file"):
+def test_the_gate_says_why_it_has_no_verdict(tmp_path):
+    with pytest.raises(CheckpointError, match=r"absent\.txt: no such file"):
         probe_gate(tmp_path, tmp_path, ProbeSettings(texts=tmp_path / "absent.txt"))

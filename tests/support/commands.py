@@ -48,5 +48,10 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
 def program(name):
     return shutil.which(name) or pytest.skip(f"{name} is not installed")
