@@ -21,7 +21,7 @@ from urllib.parse import urlsplit
 
 from xxhash import xxh3_64
 
-from monitor.diff.pieces import Executor, Piece, PieceResult, run_piece
+from monitor.diff.execution import Executor, Work, WorkResult, run_piece
 from monitor.diff.tensor import InMemory
 from monitor.errors import Changed, CheckpointError, ServiceUnavailable, UserError, from_os_error, install_hint
 from monitor.storage.files import open_regular
@@ -96,7 +96,7 @@ def _code_digest() -> str:
 class _Parcel(pickle.Pickler):
     """Pickles pieces, and notes on the way which files their sources name, however deep those are nested."""
 
-    def __init__(self, pieces: Sequence[Piece]) -> None:
+    def __init__(self, pieces: Sequence[Work]) -> None:
         self.content = io.BytesIO()
         self.paths: set[str] = set()
         self.holds_values = False
@@ -154,7 +154,7 @@ class Cluster:
     stall: float = 60.0
     """Seconds for a task to start. Below the daemon's limit for a reader, past which the file would be blamed."""
 
-    def __call__(self, pieces: Sequence[Piece]) -> Iterator[PieceResult]:
+    def __call__(self, pieces: Sequence[Work]) -> Iterator[WorkResult]:
         try:
             yield from self._results(self._client(), pieces)
         except (OSError, CancelledError) as error:
@@ -191,10 +191,10 @@ class Cluster:
             raise ConnectionError
         return sum(client.nthreads(callback_timeout=self.patience).values())
 
-    def _results(self, client: Any, pieces: Sequence[Piece]) -> Iterator[PieceResult]:
+    def _results(self, client: Any, pieces: Sequence[Work]) -> Iterator[WorkResult]:
         """Only a few tasks for each thread exist at a time, so the scheduler's memory does not grow with the job."""
         stamps: dict[str, _Stamp] = {}
-        pending: deque[tuple[Sequence[Piece], Any]] = deque()
+        pending: deque[tuple[Sequence[Work], Any]] = deque()
         sent, window, counted_at = 0, 0, 0.0
         try:
             while pending or sent < len(pieces):
@@ -211,7 +211,7 @@ class Cluster:
             for future in filter(None, (future for _, future in pending)):
                 future.release()
 
-    def _submit(self, client: Any, batch: Sequence[Piece], stamps: dict[str, _Stamp]) -> Any:
+    def _submit(self, client: Any, batch: Sequence[Work], stamps: dict[str, _Stamp]) -> Any:
         parcel = _Parcel(batch)
         if parcel.holds_values:
             return None  # weights do not cross the network, not even the few that came with a file's structure
@@ -223,13 +223,13 @@ class Cluster:
             raise ConnectionError from error
 
     def _collect(
-        self, client: Any, batch: Sequence[Piece], future: Any, stamps: Mapping[str, _Stamp]
-    ) -> list[PieceResult]:
-        answer = future and self._answer(client, future, sum(span.cost for piece in batch for span in piece.spans))
+        self, client: Any, batch: Sequence[Work], future: Any, stamps: Mapping[str, _Stamp]
+    ) -> list[WorkResult]:
+        answer = future and self._answer(client, future, sum(piece.cost for piece in batch))
         if answer is None:
             return [run_piece(piece) for piece in batch]
         if isinstance(answer, bytes):
-            results: list[PieceResult] = pickle.loads(answer)
+            results: list[WorkResult] = pickle.loads(answer)
             return results
         # A file is blamed only for what this machine finds too.
         trouble, may_be_damage = answer

@@ -14,7 +14,8 @@ from llvmlite import ir
 from numba import njit, types
 from numba.extending import intrinsic
 
-from monitor.diff.sums import Sums, cosine_of
+from monitor.diff import totals as column
+from monitor.diff.sums import Sums
 from monitor.diff.tensor import Array
 
 Place = tuple[int, int]
@@ -34,9 +35,6 @@ _CODES = {
     "float8_e5m2": _E5M2,
 }
 _STORED_AS = {1: np.uint8, 2: np.uint16, 4: np.float32}
-_CHANGED, _MAX, _ABS, _GAP2, _OLD2, _NEW2, _DOT, _NANS, _INFS, _NONFINITE = range(10)
-_UPDATE_DOT, _OLD_MAX, _NEW_MAX, _OLD_UNPAIRED2, _NEW_UNPAIRED2 = range(10, 15)
-_TOTALS = 15
 _MAGNITUDE, _INFINITY = 0x7FFFFFFF, 0x7F800000
 _TINY_SQUARES = 1e-24  # below this, squares that underflowed could matter to their sum
 
@@ -153,16 +151,16 @@ def _add_quickly(old: Array, new: Array, codes: tuple[int, int], tables: Array, 
         for i in range(len(new)):
             direct += _widen(old[i], codes[0], old_table) * _widen(new[i], codes[1], new_table)
         dot = np.float64(direct)
-    totals[_CHANGED] += changed
-    totals[_MAX] = max(totals[_MAX], _from_bits(largest))
-    totals[_ABS] += gaps
-    totals[_GAP2] += gap2
-    totals[_OLD2] += old2
-    totals[_NEW2] += new2
-    totals[_DOT] += dot
-    totals[_UPDATE_DOT] += update_dot
-    totals[_OLD_MAX] = max(totals[_OLD_MAX], _from_bits(old_largest))
-    totals[_NEW_MAX] = max(totals[_NEW_MAX], _from_bits(new_largest))
+    totals[column.CHANGED] += changed
+    totals[column.MAX_GAP] = max(totals[column.MAX_GAP], _from_bits(largest))
+    totals[column.GAPS] += gaps
+    totals[column.GAP_SQUARES] += gap2
+    totals[column.OLD_SQUARES] += old2
+    totals[column.NEW_SQUARES] += new2
+    totals[column.DOT] += dot
+    totals[column.UPDATE_DOT] += update_dot
+    totals[column.OLD_MAX] = max(totals[column.OLD_MAX], _from_bits(old_largest))
+    totals[column.NEW_MAX] = max(totals[column.NEW_MAX], _from_bits(new_largest))
     return True
 
 
@@ -181,10 +179,10 @@ def _add_unpaired(old: Array, new: Array, codes: tuple[int, int], tables: Array,
         before, after = np.float64(_from_bits(old_alone)), np.float64(_from_bits(new_alone))
         old2 += before * before
         new2 += after * after
-    totals[_OLD_UNPAIRED2] += old2
-    totals[_NEW_UNPAIRED2] += new2
-    totals[_OLD_MAX] = max(totals[_OLD_MAX], _from_bits(old_largest))
-    totals[_NEW_MAX] = max(totals[_NEW_MAX], _from_bits(new_largest))
+    totals[column.OLD_UNPAIRED_SQUARES] += old2
+    totals[column.NEW_UNPAIRED_SQUARES] += new2
+    totals[column.OLD_MAX] = max(totals[column.OLD_MAX], _from_bits(old_largest))
+    totals[column.NEW_MAX] = max(totals[column.NEW_MAX], _from_bits(new_largest))
 
 
 @_inlined
@@ -205,9 +203,9 @@ def _set_aside_nonfinite(
         aside = np.int32(aside + unusable)
         old_out[i] = _from_bits(np.int32(0) if unusable else before)
         new_out[i] = _from_bits(np.int32(0) if unusable else after)
-    totals[_NANS] += nans
-    totals[_INFS] += infs
-    totals[_NONFINITE] += changes
+    totals[column.NANS] += nans
+    totals[column.INFS] += infs
+    totals[column.NONFINITE_CHANGES] += changes
     if changes:
         _add_unpaired(old, new, codes, tables, totals)
     return int(aside)
@@ -218,31 +216,33 @@ def _add_carefully(old: Array, new: Array, threshold: float, totals: Array) -> N
     for i in range(len(new)):
         before, after = np.float64(old[i]), np.float64(new[i])
         gap = abs(after - before)
-        totals[_CHANGED] += gap > threshold
-        totals[_MAX] = max(totals[_MAX], gap)
-        totals[_ABS] += gap
-        totals[_GAP2] += gap * gap
-        totals[_OLD2] += before * before
-        totals[_NEW2] += after * after
-        totals[_DOT] += before * after
-        totals[_UPDATE_DOT] += before * (after - before)
-        totals[_OLD_MAX] = max(totals[_OLD_MAX], abs(before))
-        totals[_NEW_MAX] = max(totals[_NEW_MAX], abs(after))
+        totals[column.CHANGED] += gap > threshold
+        totals[column.MAX_GAP] = max(totals[column.MAX_GAP], gap)
+        totals[column.GAPS] += gap
+        totals[column.GAP_SQUARES] += gap * gap
+        totals[column.OLD_SQUARES] += before * before
+        totals[column.NEW_SQUARES] += after * after
+        totals[column.DOT] += before * after
+        totals[column.UPDATE_DOT] += before * (after - before)
+        totals[column.OLD_MAX] = max(totals[column.OLD_MAX], abs(before))
+        totals[column.NEW_MAX] = max(totals[column.NEW_MAX], abs(after))
 
 
 @_inlined
-def _add(old: Array, new: Array, codes: tuple[int, int], tables: Array, threshold: float, totals: Array) -> None:
-    finite = np.empty((2, _BLOCK + 16), np.float32)
+def _add(
+    old: Array, new: Array, codes: tuple[int, int], tables: Array, threshold: float, finite: Array, totals: Array
+) -> None:
+    """Add a run of blocks. `finite` is room for one block of each side."""
     below = _bits(np.float32(threshold))
     below -= _from_bits(below) > threshold
-    awkward = False
+    had_nonfinite = False
     for start in range(0, len(new), _BLOCK):
         before, after = old[start : start + _BLOCK], new[start : start + _BLOCK]
         # Non-finite values come in runs, so after one such block the first try would be wasted.
-        if not awkward and _add_quickly(before, after, codes, tables, below, totals):
+        if not had_nonfinite and _add_quickly(before, after, codes, tables, below, totals):
             continue
         aside = _set_aside_nonfinite(before, after, codes, tables, finite, totals)
-        awkward = aside > 0
+        had_nonfinite = aside > 0
         finite_before, finite_after = finite[0, : len(after)], finite[1, : len(after)]
         if aside < len(after) and not _add_quickly(finite_before, finite_after, (_F32, _F32), tables, below, totals):
             _add_carefully(finite_before, finite_after, threshold, totals)
@@ -261,13 +261,23 @@ def _pass(old_code: int, new_code: int) -> Any:
     """The pass for one pair of dtypes. It is compiled on first use and then kept in numba's cache."""
 
     def run(
-        old: Array, new: Array, places: tuple[Place, Place], count: int, tables: Array, threshold: float, totals: Array
+        old: Array,
+        new: Array,
+        places: tuple[Place, Place],
+        bounds: Array,
+        tables: Array,
+        threshold: float,
+        totals: Array,
     ) -> bool:
-        for start in range(0, count, len(new)):
-            before, after = old[: count - start], new[: count - start]
-            if not (_fill(after, places[1], start) and _fill(before, places[0], start)):
-                return False
-            _add(before, after, (old_code, new_code), tables, threshold, totals)
+        finite = np.empty((2, _BLOCK + 16), np.float32)
+        for segment in range(len(bounds) - 1):
+            for start in range(bounds[segment], bounds[segment + 1], len(new)):
+                count = min(len(new), bounds[segment + 1] - start)
+                at = start if places[1][0] < 0 else 0
+                before, after = old[at : at + count], new[at : at + count]
+                if not (_fill(after, places[1], start) and _fill(before, places[0], start)):
+                    return False
+                _add(before, after, (old_code, new_code), tables, threshold, finite, totals[segment])
         return True
 
     return _compiled(run)
@@ -284,40 +294,29 @@ def _decoding(old: np.dtype[Any], new: np.dtype[Any]) -> tuple[int, int, Array] 
     return _CODES.get(old.name, _TABLE), _CODES.get(new.name, _TABLE), tables
 
 
-def compare_quickly(
-    old: Array, new: Array, threshold: float, places: tuple[Place | None, Place | None] = (None, None), count: int = 0
-) -> Sums | None:
-    """Statistics of two flat arrays of one length, which is not 0. None for dtypes that need the exact path.
+def total_quickly(
+    old: Array, new: Array, bounds: Array, threshold: float, places: tuple[Place | None, Place | None] = (None, None)
+) -> Array | None:
+    """A row of totals for each segment from `bounds[i]` to `bounds[i + 1]`. None for dtypes that need NumPy.
 
-    With `places`, the arrays are buffers through which `count` elements are read from files. Threads that come back
+    With `places`, the arrays are buffers through which the elements are read from files. Threads that come back
     to Python for each read lose a fifth of their time waiting for one another. None, too, where a read falls short.
     """
     decoding = _decoding(old.dtype, new.dtype)
     if decoding is None:
         return None
     old_code, new_code, tables = decoding
-    totals, count = np.zeros(_TOTALS), count or len(new)
+    totals = np.zeros((len(bounds) - 1, column.TOTALS))
     before, after = old.view(_STORED_AS[old.itemsize]), new.view(_STORED_AS[new.itemsize])
     sources = places[0] or _IN_BUFFER, places[1] or _IN_BUFFER
-    if not _pass(old_code, new_code)(before, after, sources, count, tables, float(threshold), totals):
-        return None
-    changed, largest, gaps, gap2, old2, new2, dot, nans, infs, nonfinite, *own = totals.tolist()
-    update_dot, old_largest, new_largest, old_unpaired2, new_unpaired2 = own
-    return Sums(
-        count,
-        int(changed + nonfinite),
-        largest,
-        gaps / count,
-        math.sqrt(gap2),
-        math.sqrt(old2),
-        math.sqrt(new2),
-        cosine_of(dot, old2, new2),
-        int(nans),
-        int(infs),
-        int(nonfinite),
-        cosine_of(update_dot, old2, gap2),
-        old_largest,
-        new_largest,
-        math.sqrt(old_unpaired2),
-        math.sqrt(new_unpaired2),
-    )
+    is_read = _pass(old_code, new_code)(before, after, sources, bounds, tables, float(threshold), totals)
+    return totals if is_read else None
+
+
+def compare_quickly(
+    old: Array, new: Array, threshold: float, places: tuple[Place | None, Place | None] = (None, None), count: int = 0
+) -> Sums | None:
+    """The statistics of one segment: the whole arrays or, with `places`, `count` elements of the files."""
+    count = count or len(new)
+    totals = total_quickly(old, new, np.array((0, count)), threshold, places)
+    return None if totals is None else column.as_sums(totals[0].tolist(), count)

@@ -10,6 +10,8 @@ _LAYER = re.compile(r"(.+?)/vars/\d+$|((?:.*?[./])??\d+)[./]|(.+)[./]")
 _BUFFERS = re.compile(
     r"(?:running|moving)_(?:mean|var|variance)\b|num_batches_tracked|batch_normalization.*/vars/[23]$"
 )
+_EXPERTS = re.compile(r"expert|moe|_exps", re.IGNORECASE)
+_ONE_EXPERT = re.compile(r"experts?[._/]\d|shared_expert", re.IGNORECASE)
 
 
 def bare(name: str) -> str:
@@ -41,6 +43,11 @@ def _unambiguous(names: list[str]) -> dict[str, str]:
 def is_buffer(name: str) -> bool:
     """BatchNorm statistics follow the data, not the optimizer."""
     return _BUFFERS.search(name) is not None
+
+
+def is_fused_experts(name: str) -> bool:
+    """Whether a three-dimensional tensor of this name stacks a layer's experts along its first axis."""
+    return _EXPERTS.search(name) is not None and _ONE_EXPERT.search(name) is None
 
 
 def matches(name: str, patterns: Iterable[str]) -> bool:

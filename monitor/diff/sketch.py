@@ -10,7 +10,6 @@ vectorises, and only the columns are scattered.
 
 import hashlib
 import math
-import re
 import struct
 from dataclasses import dataclass
 from functools import lru_cache
@@ -20,6 +19,7 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from monitor.diff.names import bare, is_buffer
+from monitor.diff.roles import is_unnamed_counter
 from monitor.diff.tensor import CHUNK, Array, Tensor, is_integral
 
 SKETCH_SIZE = 1024
@@ -28,7 +28,6 @@ _FOLD = 16381  # a prime, so that a matrix's columns do not line up with the fol
 _WINDOWS = 1 << 16  # a chunk takes its signs and its places from one of so many offsets into the tables
 _BLOCK = 4 * _FOLD  # keeps the temporaries in the processor's cache
 _FLOAT32_SAFE = (1e-30, 1e30)
-_UNNAMED = re.compile(r"(?:arr_)?\d+")
 _HEADER = struct.Struct("<Bd")
 _VERSION = 1
 
@@ -71,9 +70,7 @@ class Update:
 def is_trainable(name: str, tensor: Tensor) -> bool:
     if tensor.source is None or tensor.undecodable or tensor.source.dtype.kind == "c":
         return False
-    # A lone number without a name is most likely BatchNorm's counter, which averaging has turned into a float.
-    counter = tensor.numel == 1 and _UNNAMED.fullmatch(name)
-    return not (counter or is_integral(tensor.dtype) or is_buffer(name))
+    return not (is_unnamed_counter(name, tensor.numel) or is_integral(tensor.dtype) or is_buffer(name))
 
 
 @lru_cache(maxsize=4)

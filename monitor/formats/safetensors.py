@@ -3,16 +3,16 @@
 import math
 import re
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from monitor.diff.tensor import Contiguous, Tensor
+from monitor.diff.columns import Layout, Locations, TensorColumns
+from monitor.diff.tensor import Contiguous
 from monitor.errors import Corrupt
 from monitor.formats import limits
-from monitor.formats.binary import jsontext
 from monitor.formats.binary.packed import Packed
 from monitor.formats.binary.regions import OCTET, SAVE_AGAIN, Region
+from monitor.formats.binary.safetensors_header import Description, Header, parse_header
 from monitor.formats.checkpoint import Checkpoint, ReadOptions
 from monitor.formats.metadata import stated_step
 from monitor.storage.files import Files
@@ -38,7 +38,6 @@ _WHOLE_BYTES = {
     "F8_E4M3FNUZ": "float8_e4m3fnuz",
     "F8_E5M2FNUZ": "float8_e5m2fnuz",
 }
-_AS_READ = {code: np.dtype(name) for code, name in _WHOLE_BYTES.items()}
 # Each code's dtype and width in bits.
 _DTYPES = {code: (name, np.dtype(name).itemsize * 8) for code, name in _WHOLE_BYTES.items()} | {
     "F4": ("float4_e2m1fn", 4),
@@ -58,48 +57,43 @@ def read(region: Region, files: Files, options: ReadOptions) -> Checkpoint:
     limits.HEADER_BYTES.check(path, length)
     if 8 + length > size:
         raise Corrupt(path, "the file is cut short inside its header", SAVE_AGAIN)
-    header = jsontext.load(region.part(8, length), files, "its header")
-    metadata = header.pop("__metadata__", None) or {}
-    if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
-        raise Corrupt(path, "its metadata is not a table of strings", SAVE_AGAIN)
-    tensors = {name: _tensor(region.path, name, entry, 8 + length) for name, entry in header.items()}
-    end = 0
-    for (start, stop), name in sorted((entry["data_offsets"], name) for name, entry in header.items()):
-        if start != end:
-            raise Corrupt(path, f"the data of {name} overlaps another tensor's or leaves a gap", SAVE_AGAIN)
-        end = stop
-    if (promised := 8 + length + end) != size:
+    header = parse_header(region.path, region.read(files, 8, length))
+    layouts = [_layout(region.path, description) for description in header.descriptions]
+    if (promised := 8 + length + _data_size(region.path, header)) != size:
         problem = "is cut short" if size < promised else "has bytes after its last tensor"
         raise Corrupt(path, f"the file {problem} ({size:,} bytes where its header says {promised:,})", SAVE_AGAIN)
-    return Checkpoint(path, "safetensors", tensors, (path,), dict(sorted(metadata.items())), stated_step([metadata]))
+    tensors = TensorColumns(header.names, layouts, header.description, _locations(region.path, header, 8 + length))
+    metadata = dict(sorted(header.metadata.items()))
+    return Checkpoint(path, "safetensors", tensors, (path,), metadata, stated_step([header.metadata]))
 
 
-def _tensor(path: str, name: str, entry: Any, data_start: int) -> Tensor:
-    try:
-        code, listed, (start, stop) = entry["dtype"], entry["shape"], entry["data_offsets"]
-    except (KeyError, TypeError, ValueError):
-        raise _malformed(path, name) from None
-    if not (type(code) is str and type(listed) is list):
-        raise _malformed(path, name)
-    for number in (start, stop, *listed):
-        if type(number) is not int or not 0 <= number < 1 << 63:
-            raise _malformed(path, name)
-    if start > stop:
-        raise _malformed(path, name)
-    limits.DIMENSIONS.check(path, len(listed))
-    shape, size, offset = tuple(listed), stop - start, data_start + start
+def _layout(path: str, description: Description) -> Layout:
+    name, code, shape, size = description
     if code not in _DTYPES:
-        return Tensor(name, shape, code, size, Contiguous(path, offset, OCTET), f"the dtype {code} is unknown")
+        return Layout(shape, code, size, OCTET, f"the dtype {code} is unknown")
     dtype, bits = _DTYPES[code]
     if math.prod(shape) * bits != size * 8:
         raise Corrupt(path, f"{name} has {size:,} bytes, which do not fit its shape and dtype", SAVE_AGAIN)
-    if bits >= 8:
-        return Tensor(name, shape, dtype, size, Contiguous(path, offset, _AS_READ[code]))
-    raw = Contiguous(path, offset, OCTET)
     if bits == 6:
-        return Tensor(name, shape, dtype, size, raw, "the format does not say how 6-bit values are packed")
-    return Tensor(name, shape, dtype, size, Packed(raw, np.dtype(dtype), 4))
+        return Layout(shape, dtype, size, OCTET, "the format does not say how 6-bit values are packed")
+    return Layout(shape, dtype, size, np.dtype(dtype))
 
 
-def _malformed(path: str, name: str) -> Corrupt:
-    return Corrupt(path, f"the header's entry for {name} is malformed", SAVE_AGAIN)
+def _data_size(path: str, header: Header) -> int:
+    """How many bytes the tensors take. Each must begin where the one before it ends."""
+    order = np.lexsort((header.stops, header.starts))
+    ends = np.append(0, header.stops[order])
+    if len(misplaced := order[header.starts[order] != ends[:-1]]):
+        name = header.names[misplaced[0]]
+        raise Corrupt(path, f"the data of {name} overlaps another tensor's or leaves a gap", SAVE_AGAIN)
+    return int(ends[-1])
+
+
+def _locations(path: str, header: Header, data_start: int) -> Locations:
+    offsets = header.starts + data_start
+    is_packed = np.array([item.dtype == "F4" for item in header.descriptions], bool)[header.description]
+    packed = {
+        row: Packed(Contiguous(path, int(offsets[row]), OCTET), np.dtype(_DTYPES["F4"][0]), 4)
+        for row in np.flatnonzero(is_packed).tolist()
+    }
+    return Locations([path], np.where(is_packed, -1, 0), offsets, packed)

@@ -4,8 +4,10 @@ import re
 from collections.abc import Iterable
 from dataclasses import replace
 
+import numpy as np
+
+from monitor.diff.columns import TensorColumns
 from monitor.diff.names import bare, matches
-from monitor.diff.tensor import Tensor
 from monitor.errors import Unsupported
 from monitor.formats.checkpoint import Checkpoint, ReadOptions
 
@@ -27,14 +29,14 @@ def select(checkpoint: Checkpoint, options: ReadOptions) -> Checkpoint:
     """Rename first, so that filters speak of the names that are shown."""
     if not (options.remap or options.include or options.exclude):
         return checkpoint
-    tensors: dict[str, Tensor] = {}
-    origins: dict[str, str] = {}
-    for original, tensor in checkpoint.tensors.items():
+    tensors = TensorColumns.of(checkpoint.tensors)
+    rows: dict[str, int] = {}
+    for row, original in enumerate(tensors.names):
         name = remapped(original, options.remap)
         if not is_wanted(name, options):
             continue
-        if name in tensors:
-            cause = f"the remap rules turn both {origins[name]} and {original} into {name}"
+        if name in rows:
+            cause = f"the remap rules turn both {tensors.names[rows[name]]} and {original} into {name}"
             raise Unsupported(checkpoint.path, cause, "make the rules more specific")
-        tensors[name], origins[name] = replace(tensor, name=name), original
-    return replace(checkpoint, tensors=tensors)
+        rows[name] = row
+    return replace(checkpoint, tensors=tensors.take(np.array(list(rows.values()), np.intp), list(rows)))

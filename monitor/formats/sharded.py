@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from monitor.diff.tensor import Tensor
+from monitor.diff.columns import TensorColumns
 from monitor.errors import CheckpointError, Corrupt, NotWeights
 from monitor.formats import limits
 from monitor.formats.binary import jsontext
@@ -28,14 +28,15 @@ def read(region: Region, files: Files, options: ReadOptions, read_file: Callable
     names = sorted(set(weight_map.values()))
     limits.PARTS.check(index, len(names))
     joined = join(index, list(dict.fromkeys(member(index, name, options) for name in names)), read_file)
-    if absent := weight_map.keys() - joined.tensors.keys():
+    if absent := weight_map.keys() - joined.tensors:
         name = min(absent)
         raise Corrupt(index, f"the index lists {name}, which {weight_map[name]} does not hold", _REMEDY)
     return replace(joined, files=(index, *joined.files))
 
 
 def join(entry: Path, paths: Sequence[Path], read_file: Callable[[Path], Checkpoint]) -> Checkpoint:
-    tensors: dict[str, Tensor] = {}
+    parts: list[TensorColumns] = []
+    names: set[str] = set()
     metadata: dict[str, object] = {"shards": len(paths)}
     steps = set()
     for path in paths:
@@ -45,12 +46,15 @@ def join(entry: Path, paths: Sequence[Path], read_file: Callable[[Path], Checkpo
             # The index says that it holds weights, so anything else is damage and not to be skipped quietly.
             kind = Corrupt if isinstance(error, NotWeights) else type(error)
             raise kind(entry, f"shard {path.name}: {error.cause}", error.remedy) from error
-        if repeated := tensors.keys() & shard.tensors.keys():
+        if repeated := names.intersection(shard.tensors):
             raise Corrupt(entry, f"{min(repeated)} is in two shards", _REMEDY)
-        tensors.update(shard.tensors)
+        names.update(shard.tensors)
+        parts.append(TensorColumns.of(shard.tensors))
         metadata = plain(metadata | dict(shard.metadata) | metadata)
         steps |= {shard.step} - {None}
-        limits.TENSORS.check(entry, len(tensors))
+        limits.TENSORS.check(entry, len(names))
     if len(steps) > 1:
         raise Corrupt(entry, "its shards state different steps, so they come from different saves", _REMEDY)
-    return Checkpoint(entry, shard.format, tensors, tuple(paths), metadata, steps.pop() if steps else None)
+    return Checkpoint(
+        entry, shard.format, TensorColumns.joined(parts), tuple(paths), metadata, steps.pop() if steps else None
+    )

@@ -2,6 +2,7 @@
 
 import os
 import stat
+import threading
 import time
 from collections.abc import Callable, Hashable
 from contextlib import ExitStack
@@ -10,6 +11,8 @@ from typing import Any, Protocol, Self, TypeVar
 from monitor.errors import Changed, Unreadable, from_os_error
 
 _MOST_OPEN = 64
+_REPORT_SECONDS = 0.2
+_MOST_CREDIT_SECONDS = 1.0  # time without reads allows no longer burst than this
 
 
 class _Closable(Protocol):
@@ -32,23 +35,35 @@ def open_regular(path: str | os.PathLike[str]) -> int:
 
 
 class Pace:
-    """Holds one thread to a number of bytes a second."""
+    """Holds the threads that share it to a read rate, and calls `on_progress` while they read or wait."""
 
-    def __init__(self, bytes_per_second: float | None) -> None:
+    def __init__(self, bytes_per_second: float | None, on_progress: Callable[[], None] = lambda: None) -> None:
         self._rate = bytes_per_second
-        self._due = time.monotonic()
+        self._on_progress = on_progress
+        self._lock = threading.Lock()
+        self._due = self._reported = time.monotonic()
 
     def spend(self, size: int) -> None:
+        """Count bytes that were read, and wait until the rate allows them."""
+        due = now = time.monotonic()
         if self._rate:
-            self._due += size / self._rate
-            time.sleep(max(0.0, self._due - time.monotonic()))
+            with self._lock:
+                due = self._due = max(self._due, now - _MOST_CREDIT_SECONDS) + size / self._rate
+        while True:
+            if now - self._reported >= _REPORT_SECONDS:
+                self._reported = now
+                self._on_progress()
+            if now >= due:
+                return
+            time.sleep(min(due - now, _REPORT_SECONDS))
+            now = time.monotonic()
 
 
 class Files:
     """What one thread holds open for one piece of work."""
 
-    def __init__(self, bytes_per_second: float | None = None) -> None:
-        self.pace = Pace(bytes_per_second)
+    def __init__(self, pace: Pace | None = None) -> None:
+        self.pace = pace or Pace(None)
         self._descriptors: dict[str, int] = {}
         self._resources: dict[Hashable, Any] = {}
 

@@ -14,7 +14,8 @@ from hypothesis.extra.numpy import arrays
 
 from monitor import CheckpointError, DiffKind, TensorDiffEngine, TensorSnapshot
 from monitor.diff.compare import ExecutionOptions, compare, overall
-from monitor.diff.pieces import PIECE, run_piece
+from monitor.diff.execution import run_piece
+from monitor.diff.pieces import PIECE
 from monitor.diff.results import as_dict
 from monitor.diff.tensor import CHUNK, Contiguous, InMemory, Tensor
 
@@ -197,7 +198,11 @@ def test_results_do_not_depend_on_the_executor():
     elsewhere = ExecutionOptions(
         executor=lambda pieces: [run_piece(pickle.loads(pickle.dumps(piece))) for piece in pieces]
     )
-    assert compare(*sides, execution=elsewhere, fingerprint=True) == compare(*sides, fingerprint=True)
+    there, here = (
+        compare(*sides, execution=where, fingerprint=True, weight_sketch=True) for where in (elsewhere, None)
+    )
+    assert (there.diffs, there.fingerprint) == (here.diffs, here.fingerprint)
+    assert np.array_equal(there.weight_sketch, here.weight_sketch)
 
 
 def test_fingerprint_follows_the_weights_alone():

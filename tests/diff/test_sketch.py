@@ -10,6 +10,7 @@ from xxhash import xxh3_64_intdigest
 from monitor import open_checkpoint
 from monitor.diff import pieces
 from monitor.diff.compare import ExecutionOptions, compare
+from monitor.diff.execution import run_piece
 from monitor.diff.sketch import SketchSpec, Update
 from monitor.diff.tensor import CHUNK, InMemory, Tensor
 
@@ -70,9 +71,7 @@ def test_cuts_files_wrappers_and_executors_do_not_show(tmp_path, monkeypatch):
     expected = update(old, new)
     save_file({f"module.{name}": array for name, array in new.items()}, tmp_path / "new.safetensors")
     monkeypatch.setattr(pieces, "PIECE", CHUNK)
-    elsewhere = ExecutionOptions(
-        executor=lambda work: [pieces.run_piece(pickle.loads(pickle.dumps(piece))) for piece in work]
-    )
+    elsewhere = ExecutionOptions(executor=lambda work: [run_piece(pickle.loads(pickle.dumps(piece))) for piece in work])
     stored = open_checkpoint(tmp_path / "new.safetensors").tensors
     found = compare(tensors(old), stored, execution=elsewhere, sketch=SketchSpec()).update
     np.testing.assert_allclose(found.sketch, expected.sketch, rtol=1e-6)

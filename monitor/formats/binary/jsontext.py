@@ -12,23 +12,32 @@ _BYTES_PER_VALUE = 125
 
 
 def load(region: Region, files: Files, what: str) -> Any:
+    limits.HEADER_BYTES.check(region.path, region.size)
+    text = region.read(files, 0, region.size)
+    limits.JSON_MEMORY.check(region.path, memory_to_parse(text))
+    return parse(region.path, text, what)
+
+
+def parse(path: str, text: bytes, what: str) -> Any:
+    """Parse JSON in which no table has the same name twice."""
+
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         table = dict(pairs)
         if len(table) < len(pairs):
-            raise Corrupt(region.path, f"{what} has the same name twice", SAVE_AGAIN)
+            raise Corrupt(path, f"{what} has the same name twice", SAVE_AGAIN)
         return table
 
-    limits.HEADER_BYTES.check(region.path, region.size)
     try:
-        return json.loads(_affordable(region, files).decode("utf-8-sig"), object_pairs_hook=unique)
+        return json.loads(text.decode("utf-8-sig"), object_pairs_hook=unique)
     except (ValueError, RecursionError) as error:
-        raise Corrupt(region.path, f"{what} is not valid JSON", SAVE_AGAIN) from error
+        raise Corrupt(path, f"{what} is not valid JSON", SAVE_AGAIN) from error
 
 
-def _affordable(region: Region, files: Files) -> bytes:
-    text = region.read(files, 0, region.size)
-    # One wide character makes Python spend four bytes on each character of its string.
-    width = 1 if text.isascii() and b"\\u" not in text else 5
-    values = sum(map(text.count, (b",", b":", b"[", b"{")))
-    limits.JSON_MEMORY.check(region.path, 2 * width * len(text) + _BYTES_PER_VALUE * values)
-    return text
+def memory_to_parse(text: bytes) -> int:
+    """An estimate of the most bytes that `parse` needs."""
+    return 2 * memory_for_strings(text) + _BYTES_PER_VALUE * sum(map(text.count, (b",", b":", b"[", b"{")))
+
+
+def memory_for_strings(text: bytes) -> int:
+    """One wide character makes Python spend four bytes on each character of its string, and copy it to widen it."""
+    return len(text) * (1 if text.isascii() and b"\\u" not in text else 5)

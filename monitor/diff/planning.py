@@ -1,0 +1,114 @@
+"""Turn paired tensors into pieces of work: batches of the small ones, and spans of the others."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from monitor.diff.batches import SMALL, TENSOR_COST, Batch, Side
+from monitor.diff.execution import ExecutionOptions, Work, default_threads
+from monitor.diff.measure import Method
+from monitor.diff.names import bare_all, is_fused_experts
+from monitor.diff.pairing import Match, Pair, Pairing
+from monitor.diff.pieces import SPAN_COST, Span, cut
+from monitor.diff.roles import Role
+from monitor.diff.sketch import is_trainable
+from monitor.diff.tensor import CHUNK, Array, is_integral
+from monitor.diff.weight_sketch import sketch_keys
+
+_MOST_SLICES = 4096
+
+
+def plan(pairing: Pairing, method: Method, execution: ExecutionOptions, weight_sketch: bool) -> list[Work]:
+    """All the work of a comparison. Its size decides whether the method becomes the compiled one."""
+    lengths = pairing.per_pair(lambda pair: pair.length, np.int64)
+    keys = _weight_keys(pairing) if weight_sketch else None
+    slice_lengths = _slice_lengths(pairing)
+    # The last bits of a stored update depend on the order of its sums, so its tensors are never batched.
+    is_batched = (lengths > 0) & (lengths <= SMALL) & (slice_lengths == 0) & (method.sketch is None)
+    is_batched &= ~_is_sequential(pairing)
+    has_source = pairing.per_pair(lambda pair: pair.new is not None and pair.new.source_dtype is not None, bool)
+    spans = [
+        _span(pairing, row, method, -1 if keys is None else int(keys[row]), int(slice_lengths[row]))
+        for row in np.flatnonzero(has_source & ~is_batched).tolist()
+    ]
+    cost = int(lengths.sum()) + SPAN_COST * len(spans) + TENSOR_COST * int(is_batched.sum())
+    method = replace(method, compiled=cost >= execution.compile_from)
+    if rate := execution.bytes_per_second:
+        # An executor's workers cannot share one rate, so each piece gets its part.
+        side_by_side = min(execution.threads or default_threads(), len(cut(spans, method)) or 1)
+        method = replace(method, bytes_per_second=rate / side_by_side)
+    return [*cut(spans, method), *_batches(pairing, np.flatnonzero(is_batched), lengths, keys, method)]
+
+
+def _weight_keys(pairing: Pairing) -> Array:
+    def is_real(pair: Pair) -> bool:
+        new = pair.new
+        return bool(new and new.is_decoded and not is_integral(new.dtype) and np.dtype(new.source_dtype).kind != "c")
+
+    is_sketched = pairing.per_pair(is_real, bool) & pairing.has_role(Role.WEIGHT)
+    return np.where(is_sketched, sketch_keys(bare_all(pairing.names)), -1)
+
+
+def _slice_lengths(pairing: Pairing) -> Array:
+    """The elements of one expert in each fused expert tensor, and 0 for other tensors."""
+
+    def slice_length(pair: Pair) -> int:
+        shape = pair.latest.shape
+        fits = len(shape) == 3 and 1 < shape[0] <= _MOST_SLICES and pair.match == Match.BY_VALUES
+        return shape[1] * shape[2] if fits else 0
+
+    lengths: Array = pairing.per_pair(slice_length, np.int64) * pairing.has_role(Role.WEIGHT)
+    for row in np.flatnonzero(lengths).tolist():
+        lengths[row] *= is_fused_experts(pairing.names[row])
+    return lengths
+
+
+def _is_sequential(pairing: Pairing) -> Array:
+    """Compressed tensors may share one stream, which each batch would have to decompress from its start."""
+    old, new = np.zeros(len(pairing.old) + 1, bool), np.zeros(len(pairing.names), bool)
+    for mask, side in ((old, pairing.old), (new, pairing.new)):
+        mask[[row for row, source in side.locations.sources.items() if source.sequential]] = True
+    either: Array = old[pairing.old_row] | new
+    return either
+
+
+def _span(pairing: Pairing, row: int, method: Method, weight_key: int, slice_length: int) -> Span:
+    name, new = pairing.names[row], pairing.new.tensor(row)
+    old = pairing.old.tensor(int(pairing.old_row[row])) if pairing.pairs[pairing.pair[row]].is_compared else None
+    sketched = (
+        method.sketch is not None
+        and pairing.role_of(row) != Role.OPTIMIZER
+        and is_trainable(name, new)
+        and (is_trainable(name, old) if old else method.sketch.deltas)
+    )
+    assert new.source is not None
+    return Span(name, old.source if old else None, new.source, 0, new.length, sketched, weight_key, slice_length)
+
+
+def _batches(pairing: Pairing, rows: Array, lengths: Array, keys: Array | None, method: Method) -> Iterator[Batch]:
+    """Group these rows by their dtypes, in the order of their bytes, and cut each group into batches."""
+    if not len(rows):
+        return
+    groups: dict[tuple[Any, ...], int] = {}
+
+    def group_of(pair: Pair) -> int:
+        old = (pair.old.source_dtype,) if pair.old and pair.is_compared else ()
+        return groups.setdefault((pair.latest.source_dtype, *old), len(groups)) if pair.length else -1
+
+    group, where = pairing.per_pair(group_of, np.int64), pairing.new.locations
+    rows = rows[np.lexsort((where.offset[rows], where.path[rows]))]
+    for (new_dtype, *old_dtype), number in groups.items():
+        for chosen in _up_to_a_chunk(rows[group[rows] == number], lengths):
+            old = Side(old_dtype[0], pairing.old.locations.take(pairing.old_row[chosen])) if old_dtype else None
+            new, bounds = Side(new_dtype, where.take(chosen)), np.append(0, np.cumsum(lengths[chosen]))
+            yield Batch(chosen, old, new, bounds, None if keys is None else keys[chosen], method)
+
+
+def _up_to_a_chunk(rows: Array, lengths: Array) -> Iterator[Array]:
+    ends, first = np.append(0, np.cumsum(lengths[rows])), 0
+    while first < len(rows):
+        last = int(np.searchsorted(ends, ends[first] + CHUNK, "right")) - 1
+        yield rows[first:last]
+        first = last
