@@ -1,8 +1,11 @@
 """Errors that a user can act on, sorted by what happens next."""
 
+import errno
 from importlib import import_module
 from os import PathLike
 from types import ModuleType
+
+_OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
 class UserError(Exception):
@@ -67,7 +70,14 @@ class NotWeights(Unsupported):
     """A sound file that holds something else, such as optimizer state. The daemon skips it quietly."""
 
 
+def out_of_resources(error: OSError) -> ServiceUnavailable:
+    return ServiceUnavailable(f"out of resources ({error.strerror}); raise the limits on open files and memory.")
+
+
 def from_os_error(path: str | PathLike[str], error: OSError) -> CheckpointError:
+    """Say what the system's error means for a checkpoint. Raises ServiceUnavailable where the file is not at fault."""
+    if error.errno in _OUT_OF_RESOURCES:
+        raise out_of_resources(error) from error
     if isinstance(error, FileNotFoundError | NotADirectoryError):
         return Missing(path, "no such file or folder", "check the path")
     if isinstance(error, PermissionError):

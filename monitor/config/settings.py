@@ -11,7 +11,7 @@ from monitor.formats.checkpoint import ReadOptions
 from monitor.gates.settings import CheckSettings, ProbeSettings, VerifySettings
 from monitor.naming.settings import FederationLayout, Grouping
 from monitor.rules.federation.rule_settings import FederationRuleSettings
-from monitor.rules.settings import Rules
+from monitor.rules.settings import Rules, Severity
 from monitor.store import address
 from monitor.util.setting_types import ConfigPath, RemapRules, Section, Strings, anchored
 
@@ -63,6 +63,8 @@ Label = Annotated[str, AfterValidator(_label)]
 class Tensors(Section):
     include: Strings = Field((), description="Compare only tensors that match one of these globs.")
     exclude: Strings = Field((), description="Leave out tensors that match one of these globs.")
+    frozen: Strings = Field((), description="Globs of tensors that are not meant to train; one that moves is reported.")
+    trainable: Strings = Field((), description="Globs of tensors that must train; one that stands still is a warning.")
     subtree: str | None = Field(None, description="The dotted key that holds the weights, if not a usual one.")
     optimizer: bool = Field(False, description="Compare the optimizer state inside a checkpoint's file too.")
     array_names: Strings = Field((), description="Names for arr_0, arr_1, ...")
@@ -88,9 +90,12 @@ class FolderSettings(Grouping):
     backfill: Literal["all", "latest", "none"] = Field(
         "all", description="Which of the checkpoints that are there at a folder's first start to take."
     )
-    snapshot: Literal["copy", "none"] = Field(
-        "copy", description='"none" saves the disk, for runs that keep every checkpoint.'
+    snapshot: Literal["copy", "full", "none"] = Field(
+        "copy",
+        description='"copy" takes the weights, "full" the optimizer and all else that a resume needs, "none" nothing.',
     )
+    check_optimizer: bool = Field(True, description="Check each checkpoint's optimizer state, after its weights.")
+    max_streams: int = Field(10_000, ge=1, description="The most streams in one watched folder. More raise a finding.")
     events: bool = Field(True, description="Listen for file events. Without them, only rescans find checkpoints.")
     quiet_seconds: float = Field(2, ge=0, description="How long a file must rest where no event says that it is done.")
     corrupt_after_seconds: float = Field(30, ge=0, description="How long an invalid file must rest to count as bad.")
@@ -114,7 +119,7 @@ class Folder(FolderSettings):
 
     def read_options(self, confined: bool = True) -> ReadOptions:
         within = Path(os.path.realpath(self.path)) if confined and not self.follow_links else None
-        return ReadOptions(**dict(self.tensors), links_within=within)
+        return ReadOptions(**self.tensors.model_dump(exclude={"frozen", "trainable"}), links_within=within)
 
 
 class SnapshotSettings(Section):
@@ -122,6 +127,7 @@ class SnapshotSettings(Section):
     min_free: ByteSize | None = Field(
         None, description="Leave this much of the disk free. By default 5% of it, and at most 10 GiB."
     )
+    keep_last: int = Field(1, ge=1, le=1000, description="Keep this many of each stream's newest, for slow faults.")
     keep_days: float = Field(30, gt=0, description="Drop the snapshot of a stream that has been silent this long.")
 
 
@@ -135,7 +141,7 @@ class Settings(FolderSettings):
     db: Annotated[str, AfterValidator(_database)] | None = Field(
         None, description="A SQLite file or a postgresql:// URL. By default history.db in the state folder.", repr=False
     )
-    listen: Annotated[str, AfterValidator(_listen)] = Field("127.0.0.1:9753", description="Where /metrics is served.")
+    listen: Annotated[str, AfterValidator(_listen)] = Field("127.0.0.1:9753", description="Where to serve HTTP.")
     site: Label | None = Field(None, description="This daemon's name. By default the host's name at first start.")
     rescan_seconds: float = Field(15, ge=0.05, le=_DAY, description="How often every folder is listed in full.")
     threads: int | None = Field(
@@ -152,6 +158,11 @@ class Settings(FolderSettings):
     )
     webhook: Annotated[str, AfterValidator(_web_address)] | None = Field(
         None, description="POST each new finding here, as JSON with a `text` field.", repr=False
+    )
+    notify: Strings = Field((), description="Apprise URLs to send each new finding to. They are secrets.", repr=False)
+    notify_from: Severity = Field("warning", description="The least severity that `notify` is told of.")
+    public_url: Annotated[str, AfterValidator(_web_address)] | None = Field(
+        None, description="The address at which people reach the pages. Notifications link to it."
     )
     log_level: Literal["debug", "info", "warning", "error"] = Field("info", description="The least that is logged.")
     log_format: Literal["text", "json"] = Field("text", description="One line an event, as text or as JSON.")

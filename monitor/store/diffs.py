@@ -28,7 +28,7 @@ _KINDS = {
 _DESCRIPTION = ("name", "old_shape", "new_shape", "old_dtype", "new_dtype", "note")
 _TENSOR_COLUMNS = ("digest", "name", "layer", *_DESCRIPTION[1:])
 _described = attrgetter(*_DESCRIPTION)
-_statistics = attrgetter(*tensor_diff.columns.keys()[3:])
+_statistics = attrgetter(*tensor_diff.columns.keys()[3:11])
 _INSERT_DIFF = diff.insert().returning(diff.c.id)
 _BATCH = 25_000  # SQLite takes 32,766 values in a statement
 _MOST_CACHED = 200_000
@@ -107,7 +107,7 @@ def insert(
         for tensor_id, item in zip(tensor_ids, diffs, strict=True)
     )
     if rows:
-        _insert_many(connection, tensor_diff, tensor_diff.columns.keys(), rows)
+        _insert_many(connection, tensor_diff, tensor_diff.columns.keys()[:11], rows)
 
 
 def delete(connection: Connection, checkpoint_id: int) -> None:

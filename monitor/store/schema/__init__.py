@@ -1,0 +1,35 @@
+"""The private tables. The public views over them are made by the migrations."""
+
+from monitor.store.schema.columns import Moment, metadata
+from monitor.store.schema.federations import client_memory, federation, round_, update
+from monitor.store.schema.runs import (
+    checkpoint,
+    delivery,
+    diff,
+    finding,
+    folder,
+    follow_up,
+    gate,
+    stream,
+    tensor,
+    tensor_diff,
+)
+
+__all__ = [
+    "Moment",
+    "checkpoint",
+    "client_memory",
+    "delivery",
+    "diff",
+    "federation",
+    "finding",
+    "folder",
+    "follow_up",
+    "gate",
+    "metadata",
+    "round_",
+    "stream",
+    "tensor",
+    "tensor_diff",
+    "update",
+]
