@@ -1,0 +1,174 @@
+"""The optimizer state in a file: its tensors, the parameter that each belongs to, and its step counts."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from monitor.diff.roles import Role, infer_role
+from monitor.diff.tensor import Tensor, is_integral
+from monitor.errors import NotWeights
+from monitor.formats import limits, metadata, pytorch
+from monitor.formats.binary import archive
+from monitor.formats.binary.regions import whole
+from monitor.formats.checkpoint import ReadOptions, confined
+from monitor.formats.opening import read_checkpoint
+from monitor.formats.parameter_names import Parameter, Shape
+from monitor.formats.torch.pickled_tensors import Builder, is_tensor
+from monitor.formats.torch.tree import Branch, fields_of, flatten, prune
+from monitor.storage.files import Files
+
+# State that has the shape of its parameter.
+MOMENTS = (
+    *("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "exp_inf", "momentum_buffer"),
+    *("square_avg", "acc_delta", "grad_avg", "sum", "state1", "state2"),
+)
+_NOT_STATE = re.compile(r"scaler|scheduler|found_inf|param_groups|(?:^|[./_])rng|random_state", re.IGNORECASE)
+_KERAS_STATE = re.compile(r"(?:^|[/_])optimizer(?:_weights)?/")
+_COUNTER = re.compile(r"(?:^|[./])(?:step|count|iterations?|iter)(?::0)?$|optimizer/vars/0$")
+_NAMED_FIRST = re.compile(rf"(?:^|\.)state\.(?P<parameter>.+)\.(?P<slot>step|{'|'.join(MOMENTS)})$")
+_NAMED_LAST = re.compile(r"(?:^|[./])(?P<slot>exp_avg|exp_avg_sq|fp32_param|mu|nu)[./](?P<parameter>.+)$")
+
+
+@dataclass(frozen=True, slots=True)
+class StateTensor:
+    tensor: Tensor
+    slot: str
+    """What it is to the optimizer, such as `exp_avg_sq`. For an unknown layout, its whole name."""
+    parameter: Parameter | None = None
+
+
+@dataclass(slots=True)
+class OptimizerState:
+    path: Path
+    found: bool = False
+    """There is an optimizer. It has no tensors before its first step, or if it is plain SGD."""
+    tensors: list[StateTensor] = field(default_factory=list)
+    step_counts: list[int] = field(default_factory=list)
+    beta2: list[float] = field(default_factory=list)
+    """The decay of the second moment, for each group that states it."""
+
+
+def read_optimizer_state(path: Path, options: ReadOptions, *, has_weights: bool) -> OptimizerState:
+    """Reads the structure, and no values but step counts. Raises CheckpointError."""
+    if not path.is_dir():
+        with Files() as files:
+            region = whole(confined(path, options))
+            builder = pytorch.new_builder(region.path, files)
+            if region.read(files, 0, 4).startswith(archive.MAGICS):
+                zipped = archive.open_archive(region, files)
+                if pytorch.recognises_zip(zipped):
+                    state = _from_pickle(path, pytorch.load_zip(zipped, builder.budget), builder, has_weights)
+                    limits.check_expansion(path, region.size, sum(each.tensor.size_bytes for each in state.tensors))
+                    return state
+    try:
+        checkpoint = read_checkpoint(path, ReadOptions(optimizer=True, links_within=options.links_within))
+    except NotWeights:
+        return OptimizerState(path)
+    return _from_names(path, checkpoint.tensors, has_weights)
+
+
+def _from_names(path: Path, tensors: Mapping[str, Tensor], has_weights: bool) -> OptimizerState:
+    """For formats that are a flat table of tensors."""
+    state = OptimizerState(path)
+    for name, tensor in tensors.items():
+        if _NOT_STATE.search(name) or (has_weights and not _is_optimizer_state(name, tensor)):
+            continue
+        state.found = True
+        if _COUNTER.search(name) and tensor.numel == 1:
+            state.step_counts += _counts([metadata.number_in(tensor)])
+        elif named := _NAMED_FIRST.search(name) or _NAMED_LAST.search(name):
+            state.tensors.append(StateTensor(tensor, named["slot"], _keyed(named["parameter"])))
+        else:
+            parameter = Parameter(name, shape=tensor.shape) if _KERAS_STATE.search(name) and tensor.shape else None
+            state.tensors.append(StateTensor(tensor, name, parameter))
+    return state
+
+
+def _is_optimizer_state(name: str, tensor: Tensor) -> bool:
+    role = tensor.role or infer_role(name, is_integral(tensor.dtype), tensor.numel)
+    return bool(_KERAS_STATE.search(name)) or (role == Role.OPTIMIZER and "metrics/" not in name)
+
+
+def _from_pickle(path: Path, content: object, builder: Builder, has_weights: bool) -> OptimizerState:
+    optimizers = list(_find_optimizers(content, builder.budget))
+    if not optimizers:
+        tree = prune(content, builder.budget)
+        named = flatten(tree.children.items(), builder.budget) if isinstance(tree, Branch) else ()
+        return _from_names(path, {name: _tensor(builder, name, value) for name, value in named}, has_weights)
+    state = OptimizerState(path, found=True)
+    for number, optimizer in enumerate(optimizers):
+        _add_optimizer(state, number, optimizer, builder)
+    return state
+
+
+def _find_optimizers(root: object, budget: limits.Budget) -> Iterator[dict[Any, Any]]:
+    """Every table that `torch.optim.Optimizer.state_dict` made, however deeply it is wrapped."""
+    pending, seen = [root], set()
+    while pending:
+        value = pending.pop()
+        if id(value) in seen or is_tensor(value):
+            continue
+        seen.add(id(value))
+        table = fields_of(value)
+        if isinstance(table.get("param_groups"), list) and "state" in table:
+            yield table
+        else:
+            children = value if isinstance(value, list | tuple) else table.values()
+            budget.spend(1 + len(children))
+            pending += reversed([child for child in children if not isinstance(child, str | int | float | None)])
+
+
+def _add_optimizer(state: OptimizerState, number: int, optimizer: dict[Any, Any], builder: Builder) -> None:
+    places: dict[str, Parameter] = {}
+    for index, group in enumerate(map(fields_of, optimizer["param_groups"])):
+        keys, names = _list(group.get("params")), _list(group.get("param_names"))
+        builder.budget.spend(5 + 5 * len(keys))
+        for position, key in enumerate(keys):
+            name = names[position] if len(names) == len(keys) and isinstance(names[position], str) else None
+            if isinstance(key, int):
+                places[str(key)] = Parameter(
+                    str(key), name, group=(number, index), position=position, group_size=len(keys)
+                )
+        state.step_counts += _counts([_number(builder, group.get("step"))])  # as Apex and Megatron count
+        match group.get("betas"):
+            case (_, float(beta2)) if 0 <= beta2 <= 1:
+                state.beta2.append(beta2)
+
+    for key, slots in fields_of(optimizer["state"]).items():
+        state.step_counts += _counts([_number(builder, fields_of(slots).get("step"))])
+        if not isinstance(tree := prune(slots, builder.budget), Branch):
+            continue
+        named = flatten(tree.children.items(), builder.budget)
+        tensors = {slot: _tensor(builder, slot, value) for slot, value in named if slot != "step"}
+        parameter = places.get(key) or _keyed(key)
+        parameter = replace(parameter, shape=_parameter_shape(tensors))
+        state.tensors += [StateTensor(tensor, slot, parameter) for slot, tensor in tensors.items()]
+
+
+def _keyed(key: str) -> Parameter:
+    """The key is the parameter's name, unless it is a number or an object that the pickle reader wrote as `?`."""
+    return Parameter(key, None if key.isdigit() or "?" in key else key)
+
+
+def _parameter_shape(tensors: Mapping[str, Tensor]) -> Shape | None:
+    shapes = {tensor.shape for slot, tensor in tensors.items() if slot.rpartition(".")[2] in MOMENTS}
+    return shapes.pop() if len(shapes) == 1 else None
+
+
+def _tensor(builder: Builder, name: str, value: Any) -> Tensor:
+    """Of a DTensor, the part that this rank holds."""
+    return builder.tensor(name, fields_of(value).get("_local_tensor", value))
+
+
+def _number(builder: Builder, value: object) -> object:
+    return metadata.number_in(_tensor(builder, "step", value)) if is_tensor(value) else value
+
+
+def _counts(values: list[object]) -> list[int]:
+    return [int(value) for value in values if isinstance(value, int | float) and 0 <= value < 1 << 63]
+
+
+def _list(value: object) -> list[Any]:
+    return value if isinstance(value, list) else []
