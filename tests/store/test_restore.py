@@ -11,6 +11,8 @@ from alembic.config import Config
 from monitor.store.database import EMPTY_POSTGRES_SECONDS, MIGRATIONS, REVISIONS, SETTLE_SECONDS, SchemaMissing
 from tests.support.daemon import query
 
+INSERT = "insert into ckptmon_federation (site, name, delta_votes) values ('', '{}', 0)"
+
 
 class Clock:
     now = 0.0
@@ -21,11 +23,11 @@ class Clock:
 
 def add(database, name):
     with database.writing() as connection:
-        connection.exec_driver_sql(f"insert into ckptmon_tensor (name) values ('{name}')")
+        connection.exec_driver_sql(INSERT.format(name))
 
 
 def names(url):
-    return [name for (name,) in query(str(url), "select name from ckptmon_tensor order by id")]
+    return [name for (name,) in query(str(url), "select name from ckptmon_federation order by id")]
 
 
 def assert_left_alone(database):
@@ -64,14 +66,14 @@ def test_an_emptied_postgres_gets_a_new_schema_in_the_end(connect, postgres):
     assert names(url) == ["new"]
 
 
-@pytest.mark.parametrize("revision", REVISIONS[:1])
+@pytest.mark.parametrize("revision", sorted({REVISIONS[0], REVISIONS[-1]}))
 def test_a_file_moved_into_place_is_used_whole_and_the_old_one_keeps_its_rows(connect, tmp_path, revision):
     file, clock = tmp_path / "history.db", Clock()
     with closing(connect(tmp_path / "backup.db")) as backup, backup.writing() as connection:
         config = Config(attributes={"connection": connection})
         config.set_main_option("script_location", str(MIGRATIONS))
         command.upgrade(config, revision)
-        connection.exec_driver_sql("insert into ckptmon_tensor (name) values ('restored')")
+        connection.exec_driver_sql(INSERT.format("restored"))
     database = connect(file, clock=clock)
     database.migrate()
     add(database, "old")
