@@ -10,28 +10,12 @@ os.environ.update(KERAS_BACKEND="torch", OMP_NUM_THREADS="1", OPENBLAS_NUM_THREA
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
 
-pytest_plugins = ["tests.support.postgres", "tests.support.fixtures"]
+pytest_plugins = ["tests.support.postgres", "tests.support.fixtures", "tests.support.tiers"]
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
-
-SLOW_FIXTURES = {"daemons", "postgres", "public_model"}
-SLOW_FOLDERS = {"end_to_end"}
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(config, items):
-    """Marks as slow the tests that start a daemon or a server, or download a model."""
-    for item in items:
-        parameters = item.callspec.params if hasattr(item, "callspec") else {}
-        if (
-            SLOW_FIXTURES.intersection(item.fixturenames)
-            or SLOW_FOLDERS.intersection(item.path.relative_to(config.rootpath).parts)
-            or parameters.get("database_url") == "postgres"
-        ):
-            item.add_marker(pytest.mark.slow)
 
 
 @pytest.hookimpl(wrapper=True)

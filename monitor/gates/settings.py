@@ -102,7 +102,7 @@ _Settings = TypeVar("_Settings", bound=Section)
 
 
 def settings_from(kind: type[_Settings], **values: Any) -> _Settings:
-    """Settings from a command's options or a function's arguments, with each fault on a line's worth of text."""
+    """Settings from a command's options or a function's arguments, checked. Raises InvalidSetting."""
     try:
         return kind.model_validate(values)
     except ValidationError as error:

@@ -100,3 +100,11 @@ def test_a_bad_configuration_is_not_restarted(root):
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=60)
     assert [str(done.returncode)] == setting("RestartPreventExitStatus")
     assert "did you mean threshold" in done.stderr
+
+
+def test_a_crash_is_restarted():
+    crashing = "import monitor.cli, monitor.config.loading as c; c.load = lambda *a, **k: 1 / 0; monitor.cli.main()"
+    done = subprocess.run([sys.executable, "-c", crashing, "run"], capture_output=True, text=True, timeout=60)
+    assert "ZeroDivisionError" in done.stderr
+    assert str(done.returncode) not in ["0", *setting("RestartPreventExitStatus")]
+    assert setting("Restart") == ["on-failure"]

@@ -1,7 +1,9 @@
 """Schema and migrations, on both databases."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 from alembic.autogenerate import compare_metadata
@@ -9,6 +11,7 @@ from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
 from sqlalchemy import inspect
 
+import monitor
 from monitor.store import address, database
 from monitor.store.database import REVISIONS, Database
 from monitor.store.schema import metadata
@@ -69,3 +72,10 @@ def test_a_failed_transaction_leaves_nothing(database_url):
             connection.execute(metadata.tables["ckptmon_federation"].insert().values(site="", name="", delta_votes=0))
             raise ZeroDivisionError
     assert query(database_url, "select * from ckptmon_federation") == []
+
+
+def test_no_query_needs_a_newer_sqlite_than_3_34():
+    """`.ci/versions oldest` runs a daemon on that version; this also reaches the queries that it does not."""
+    newer = re.compile(r"\.returning\(|\bRETURNING\b.*\"|DROP COLUMN|full=True")
+    files = [*Path(monitor.__file__).parent.rglob("*.py"), *database.MIGRATIONS.rglob("*.py")]
+    assert [str(file) for file in files if newer.search(file.read_text())] == []

@@ -1,0 +1,51 @@
+from dataclasses import replace
+
+import pytest
+from monitor.store.states import Cause
+
+from monitor.daemon.notify.messages import Action, action_for, apprise_payload, batches, webhook_payload
+from monitor.store.deliveries import QueuedFinding
+
+NOW = 1e6
+FINDING = QueuedFinding(
+    *(7, "non_finite", "warning", "w has NaN", 3, NOW, NOW, None, Cause.HOLDS),
+    *("lab", "runs/step-N", None, "runs", "/runs", NOW + 1, "/runs/step-3.pt"),
+)
+OLD = {"occurred_at": NOW - 3600}
+
+
+@pytest.mark.parametrize(
+    ("changes", "is_catching_up", "action"),
+    [
+        ({}, True, Action.SEND),
+        ({"severity": "critical"}, False, Action.SEND),
+        ({"severity": "info"}, False, Action.SKIP),
+        ({"resolved_at": NOW}, False, Action.SEND),
+        ({"created_at": NOW - 90_000, "occurred_at": NOW - 90_000}, False, Action.SKIP),
+        (OLD, True, Action.HOLD),
+        (OLD, False, Action.SEND),
+        (OLD | {"quiet_at": None}, False, Action.SEND),
+        (OLD | {"quiet_at": NOW - 1}, False, Action.SKIP),
+        (OLD | {"resolved_at": NOW}, False, Action.SKIP),
+        (OLD | {"cause": Cause.PASSED}, False, Action.SKIP),
+    ],
+)
+def test_what_is_sent(changes, is_catching_up, action):
+    assert action_for(replace(FINDING, **changes), "warning", 900, NOW, lambda *_: is_catching_up) is action
+
+
+def test_like_findings_share_a_message():
+    others = [replace(FINDING, **{key: "critical"}) for key in ("site", "stream", "rule", "severity")]
+    first, *rest = batches([FINDING, *others, FINDING])
+    assert rest == [[other] for other in others]
+    assert (
+        webhook_payload(first)["text"] == "[warning] non_finite in runs/step-N at lab: w has NaN (and 1 more like it)"
+    )
+
+
+@pytest.mark.parametrize("name", ["<!channel>", "@everyone", "<@U1>", "<at>all</at>", "<users/all>", "[a](http://b)"])
+def test_names_cannot_mention_or_link(name):
+    payload = apprise_payload([replace(FINDING, stream=name, message=name)], None)
+    for text in (payload["title"], payload["body"]):
+        assert name not in text
+        assert name in text.replace("\u200b", "")

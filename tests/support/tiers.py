@@ -1,0 +1,53 @@
+"""Marks the tests that `make test-quick` leaves out.
+
+`framework` is for tests that import PyTorch or another training framework, in their module, body or fixtures. They are
+also `slow`, as are those that start a daemon or a server. Anything else that is slow is marked by hand.
+"""
+
+import inspect
+import re
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+SLOW_FIXTURES = {"daemons", "postgres", "public_model"}
+SLOW_FOLDERS = {"end_to_end", "operations"}
+_FRAMEWORKS = r"(torch|transformers|tokenizers|keras|flwr|nvflare|lightning|peft|jax|orbax|deepspeed)\b"
+_IMPORT = rf"(import |from |.*importorskip\(\"){_FRAMEWORKS}"
+_AT_TOP_LEVEL = re.compile(rf"^(?=\S){_IMPORT}", re.MULTILINE)
+_AT_ANY_LEVEL = re.compile(rf"^\s*{_IMPORT}", re.MULTILINE)
+
+
+def pytest_ignore_collect(collection_path, config):
+    """A module that imports a framework is not even collected for a run that would deselect it: that takes seconds."""
+    leaves_out = config.option.markexpr == "not slow" or config.option.markexpr.endswith("and not framework")
+    if leaves_out and collection_path.match("test_*.py") and _module_imports_framework(collection_path):
+        return True
+    return None
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        fixtures = [each.func for found in item._fixtureinfo.name2fixturedefs.values() for each in found]
+        if _module_imports_framework(item.path) or any(map(_imports_framework, [item.function, *fixtures])):
+            item.add_marker(pytest.mark.framework)
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        if (
+            item.get_closest_marker("framework")
+            or SLOW_FIXTURES.intersection(item.fixturenames)
+            or SLOW_FOLDERS.intersection(item.path.relative_to(config.rootpath).parts)
+            or "postgres" in [value for value in parameters.values() if isinstance(value, str)]
+        ):
+            item.add_marker(pytest.mark.slow)
+
+
+@cache
+def _module_imports_framework(path: Path) -> bool:
+    return bool(_AT_TOP_LEVEL.search(path.read_text()))
+
+
+@cache
+def _imports_framework(function) -> bool:
+    return bool(_AT_ANY_LEVEL.search(inspect.getsource(function)))
