@@ -76,6 +76,6 @@ def test_a_failed_transaction_leaves_nothing(database_url):
 
 def test_no_query_needs_a_newer_sqlite_than_3_34():
     """`.ci/versions oldest` runs a daemon on that version; this also reaches the queries that it does not."""
-    newer = re.compile(r"\.returning\(|\bRETURNING\b.*\"|DROP COLUMN|full=True")
+    newer = re.compile(r"\.returning\(|\bRETURNING (id|\*)|DROP COLUMN|full=True")
     files = [*Path(monitor.__file__).parent.rglob("*.py"), *database.MIGRATIONS.rglob("*.py")]
     assert [str(file) for file in files if newer.search(file.read_text())] == []

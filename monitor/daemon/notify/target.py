@@ -14,7 +14,7 @@ from monitor.store.deliveries import QueuedFinding
 from monitor.util import logs
 
 SECONDS_PER_MESSAGE = {Kind.WEBHOOK: 10.0, Kind.APPRISE: 20.0}
-LONGEST_PAUSE_SECONDS = 300
+LONGEST_PAUSE_SECONDS = 60
 _MESSAGES_PER_PROCESS = 50
 _TRIES_IN_A_ROW = 3
 """After so many failures a message lets the later ones go first, in case the fault lies in the message."""

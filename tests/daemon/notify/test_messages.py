@@ -1,10 +1,10 @@
 from dataclasses import replace
 
 import pytest
-from monitor.store.states import Cause
 
 from monitor.daemon.notify.messages import Action, action_for, apprise_payload, batches, webhook_payload
 from monitor.store.deliveries import QueuedFinding
+from monitor.store.states import Cause
 
 NOW = 1e6
 FINDING = QueuedFinding(

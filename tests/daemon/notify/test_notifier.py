@@ -5,7 +5,6 @@ import time
 from contextlib import ExitStack, closing
 
 import pytest
-from monitor.store.states import Cause
 
 from monitor.config.settings import Settings
 from monitor.daemon.notify import target
@@ -14,6 +13,8 @@ from monitor.daemon.notify.sender import Kind
 from monitor.errors import UserError
 from monitor.store import address, deliveries
 from monitor.store.database import Database, DatabaseBusy
+from monitor.store.mapping import RowMapping
+from monitor.store.rows import FindingRow, StreamRow
 from monitor.store.schema import finding, stream
 from tests.support.commands import wait_for
 from tests.support.daemon import query
@@ -38,17 +39,10 @@ class Site:
 
     def add(self, name, severity="critical", site="lab", folder="runs", message="w has NaN"):
         with self.database.writing() as connection:
-            row = {"site": site, "name": name, "folder": folder, "home": "/", "alias_rank": 0}
-            (stream_id,) = connection.execute(stream.insert(), row | {"tallies": {}, "latest": {}}).inserted_primary_key
-            row = {
-                "stream_id": stream_id,
-                "rule": "non_finite",
-                "subject": "",
-                "severity": severity,
-                "message": message,
-            }
-            row |= {"cause": Cause.HOLDS, "lasting": True, "delivered": False}
-            connection.execute(finding.insert(), row | {"created_at": self.now, "occurred_at": self.now})
+            streams = RowMapping(stream, StreamRow, {"alias_rank": "standing"})
+            stream_id = streams.insert(connection, StreamRow(site, name, folder, "/", 0))
+            row = FindingRow(stream_id, None, None, "non_finite", "", severity, message, True, self.now, self.now)
+            RowMapping(finding, FindingRow).insert(connection, row)
 
     def deliver(self, notifier, after=400):
         self.now += after
