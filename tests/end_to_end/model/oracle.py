@@ -101,7 +101,7 @@ def _one_row_each(run, slot, versions, rows):
         least = sum(
             each.was_heard and (not overwritten or each.removed_at - each.saved_at > DISTINCT_SAVES) for each in lost
         )
-        least = max(least, bool(run.stride and isinstance(slot, int) and lost and not read))
+        least = max(least, int(bool(run.stride and isinstance(slot, int) and lost and not read)))
     if missed > len(lost):
         yield f"missed rows for what was not lost: {slot} has {missed}, and lost {len(lost)}"
     elif missed < least:
