@@ -1,113 +1,57 @@
-"""Diffs and their per-tensor rows. Names, shapes and dtypes are stored once and referred to."""
+"""Diffs and their per-tensor rows, inserted from columns. Names, shapes and dtypes are stored once and referred to."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
-from functools import lru_cache
-from operator import attrgetter
+from itertools import chain
 from typing import Any
 
+import msgspec
+import numpy as np
 from sqlalchemy import Connection, Table, select
 from xxhash import xxh3_64_intdigest
 
-from monitor.diff.compare import Overall
-from monitor.diff.names import layer_of
-from monitor.diff.results import DiffKind, DiffSummary, TensorDiff, as_dict
+from monitor.diff.table import STATISTICS, DiffTable, Form
+from monitor.diff.tensor import Array
 from monitor.store.database import Database
 from monitor.store.schema import diff, stream, tensor, tensor_diff
 from monitor.util.text import printable
 
-# As the view `tensor_history` decodes them.
-_KINDS = {
-    DiffKind.ADDED: 0,
-    DiffKind.REMOVED: 1,
-    DiffKind.SHAPE_CHANGED: 2,
-    DiffKind.VALUE_CHANGED: 3,
-    DiffKind.UNCHANGED: 4,
-}
-_DESCRIPTION = ("name", "old_shape", "new_shape", "old_dtype", "new_dtype", "note")
-_TENSOR_COLUMNS = ("digest", "name", "layer", *_DESCRIPTION[1:])
-_described = attrgetter(*_DESCRIPTION)
-_statistics = attrgetter(*tensor_diff.columns.keys()[3:11])
-_INSERT_DIFF = diff.insert().returning(diff.c.id)
-_BATCH = 25_000  # SQLite takes 32,766 values in a statement
-_MOST_CACHED = 200_000
-
-
-def _digest(item: TensorDiff) -> int:
-    return xxh3_64_intdigest(ascii(_described(item)).encode()) - (1 << 63)
-
-
-@lru_cache(1024)
-def _form(*described: Any) -> tuple[str | None, ...]:
-    """Shapes, dtypes and note as they are stored. Most tensors share them with many others."""
-    shapes = (None if shape is None else json.dumps(shape) for shape in described[:2])
-    return *shapes, *(text and printable(text) for text in described[2:])
-
-
-def _tensor_row(digest: int, item: TensorDiff) -> tuple[Any, ...]:
-    return digest, printable(item.name), printable(layer_of(item.name)), *_form(*_described(item)[1:])
-
-
-def _marks(connection: Connection, count: int) -> str:
-    """For SQL that goes past the statement compiler, whose cost for each value would exceed the database's."""
-    return ", ".join(["?" if connection.dialect.name == "sqlite" else "%s"] * count)
-
-
-def _insert_many(
-    connection: Connection, table: Table, columns: Sequence[str], rows: list[tuple[Any, ...]], clause: str = ""
-) -> None:
-    marks = _marks(connection, len(columns))
-    connection.exec_driver_sql(f"INSERT INTO {table.name} ({', '.join(columns)}) VALUES ({marks}) {clause}", rows)
-
-
-def _look_up(connection: Connection, digests: list[int]) -> dict[int, int]:
-    query = f"SELECT digest, id FROM {tensor.name} WHERE digest IN ({_marks(connection, len(digests))})"
-    return dict(connection.exec_driver_sql(query, tuple(digests)).tuples().all())
+_ROWS_AT_ONCE = 10_000
+"""Turned into Python objects, and sent to the database."""
+_SQLITE_ROWS_AT_ONCE = 100
+"""In one statement. Longer ones take more time to compile than they save."""
+_PRUNED_ROWS, _PRUNED_DIFFS = 50_000, 1_000
+"""In one transaction, which holds up recording on SQLite."""
 
 
 class TensorIds:
-    """New descriptions are committed ahead of their diff, so that a rollback cannot leave stale ids here."""
+    def __init__(self, database: Database) -> None: ...
 
-    def __init__(self, database: Database) -> None:
-        self._database = database
-        self._ids: dict[int, int] = {}
-
-    def of(self, diffs: Sequence[TensorDiff]) -> list[int]:
-        if len(self._ids) > _MOST_CACHED:
-            self._ids = {}
-        ids, digests = self._ids, [_digest(item) for item in diffs]
-        unknown = {digest: item for digest, item in zip(digests, diffs, strict=True) if digest not in ids}
-        ordered = sorted(unknown)  # one order for all daemons, or two could wait for each other
-        for start in range(0, len(ordered), _BATCH):
-            batch = ordered[start : start + _BATCH]
-            with self._database.writing() as connection:
-                found = _look_up(connection, batch)
-                if rows := [_tensor_row(digest, unknown[digest]) for digest in batch if digest not in found]:
-                    _insert_many(connection, tensor, _TENSOR_COLUMNS, rows, "ON CONFLICT DO NOTHING")
-                    found = _look_up(connection, batch)
-            ids.update(found)
-        return [ids[digest] for digest in digests]
+    def of(self, diffs: object) -> list[int]:
+        return []
 
 
-def insert(
-    connection: Connection,
-    links: dict[str, Any],
-    summary: DiffSummary,
-    overall: Overall,
-    diffs: Sequence[TensorDiff],
-    tensor_ids: Sequence[int],
-) -> None:
-    """`links` are stream_id, old_id, new_id and created_at."""
-    values = links | as_dict(summary) | asdict(overall) | {"pruned": False}
-    values = {name: value for name, value in values.items() if name in diff.c}
-    diff_id = connection.execute(_INSERT_DIFF, values).scalar_one()
-    rows = sorted(
-        (diff_id, tensor_id, _KINDS[item.kind], *_statistics(item))
-        for tensor_id, item in zip(tensor_ids, diffs, strict=True)
-    )
-    if rows:
-        _insert_many(connection, tensor_diff, tensor_diff.columns.keys()[:11], rows)
+def insert(connection: Connection, *released: Any, **named: Any) -> int:
+    return _insert(connection, **(released[0] | {"table": released[3]} if released else named))
+
+
+def _insert(
+    connection: Connection, *, stream_id: int, old_id: int | None, new_id: int, created_at: float, table: DiffTable
+) -> int:
+    """Store a diff with a row for each tensor, and return its id."""
+    links = {"stream_id": stream_id, "old_id": old_id, "new_id": new_id, "created_at": created_at, "pruned": False}
+    values = links | asdict(table.summary) | asdict(table.overall)
+    key = connection.execute(diff.insert(), {k: v for k, v in values.items() if k in diff.c}).inserted_primary_key
+    assert key is not None
+    diff_id: int = key[0]
+    tensor_ids = _tensor_ids(connection, table)
+    codes = {"diff_id": np.full(len(table), diff_id), "tensor_id": tensor_ids, "kind": table.kind, "role": table.role}
+    for rows in _in_parts(np.argsort(tensor_ids)):  # the order of the primary key
+        columns = {name: column[rows].tolist() for name, column in codes.items() if name in tensor_diff.c}
+        columns |= {name: table.optional(name, rows) for name in STATISTICS if name in tensor_diff.c}
+        _insert_columns(connection, tensor_diff, columns)
+    return diff_id
 
 
 def delete(connection: Connection, checkpoint_id: int) -> None:
@@ -117,16 +61,109 @@ def delete(connection: Connection, checkpoint_id: int) -> None:
 
 
 def prune(database: Database, site: str, before: float) -> int:
-    """Drop the per-tensor rows of old diffs, each in its own transaction so that recording goes on between."""
+    """Drop the per-tensor rows of old diffs, in short transactions, and return the number of those diffs."""
+    size = diff.c.added + diff.c.removed + diff.c.shape_changed + diff.c.value_changed + diff.c.unchanged
     old = (
-        select(diff.c.id)
+        select(diff.c.id, size)
         .join_from(diff, stream)
         .where(stream.c.site == site, diff.c.created_at < before, ~diff.c.pruned)
+        .order_by(diff.c.id)
+        .limit(_PRUNED_DIFFS)
     )
     with database.reading() as connection:
-        diff_ids = list(connection.scalars(old))
-    for diff_id in diff_ids:
+        first = connection.scalar(old.limit(1))  # the search for it may be long, and takes no lock
+    pruned = 0
+    while first is not None:
         with database.writing() as connection:
-            connection.execute(tensor_diff.delete().where(tensor_diff.c.diff_id == diff_id))
-            connection.execute(diff.update().where(diff.c.id == diff_id).values(pruned=True))
-    return len(diff_ids)
+            # Chosen in this transaction, since a restored database may give the same ids to other diffs.
+            found = connection.execute(old.where(diff.c.id >= first)).tuples().all()
+            fitting = np.count_nonzero(np.cumsum([rows for _, rows in found]) <= _PRUNED_ROWS)
+            ids = [diff_id for diff_id, _ in found[: max(int(fitting), 1)]]
+            connection.execute(tensor_diff.delete().where(tensor_diff.c.diff_id.in_(ids)))
+            connection.execute(diff.update().where(diff.c.id.in_(ids)).values(pruned=True))
+        pruned += len(ids)
+        first = ids[-1] + 1 if ids else None
+    return pruned
+
+
+def _tensor_ids(connection: Connection, table: DiffTable) -> Array:
+    """Each row's id in the table of tensor descriptions, which gains those that it lacks.
+
+    The ids are looked up for every diff, in its transaction. Cached ones would name other tensors after a restore or a
+    failover of the database.
+    """
+    digests, ids = _digests(table), np.zeros(len(table), np.int64)
+    # All daemons insert in the order of the digests, or two could wait for each other.
+    for rows in _in_parts(np.argsort(digests)):
+        ids[rows] = _look_up(connection, digests[rows])
+        if len(unknown := rows[ids[rows] < 0]):
+            columns = {"digest": digests[unknown].tolist(), **_descriptions(table, unknown)}
+            _insert_columns(connection, tensor, columns, "ON CONFLICT DO NOTHING")
+            ids[unknown] = _look_up(connection, digests[unknown])
+    return ids
+
+
+def _digests(table: DiffTable) -> Array:
+    """A hash of `ascii((name, *form))` for each row. Digests are stored, so that text cannot change."""
+    endings = [ascii(tuple(form))[1:] for form in table.forms]
+    texts = (f"({name!a}, {endings[form]}" for name, form in zip(table.names, table.form.tolist(), strict=True))
+    hashes = np.fromiter(map(xxh3_64_intdigest, map(str.encode, texts)), np.uint64, len(table))
+    return (hashes ^ np.uint64(1 << 63)).view(np.int64)
+
+
+def _descriptions(table: DiffTable, rows: Array) -> dict[str, Sequence[object]]:
+    at, forms = rows.tolist(), table.form[rows].tolist()
+    stored = {form: _stored_form(table.forms[form]) for form in set(forms)}
+    return {
+        "name": [printable(table.names[row]) for row in at],
+        "layer": [printable(table.layers[row]) for row in at],
+        **dict(zip(Form._fields, zip(*map(stored.__getitem__, forms), strict=True), strict=True)),
+    }
+
+
+def _stored_form(form: Form) -> tuple[str | None, ...]:
+    shapes = (None if shape is None else json.dumps(shape) for shape in (form.old_shape, form.new_shape))
+    return *shapes, *(text and printable(text) for text in (form.old_dtype, form.new_dtype, form.note))
+
+
+def _in_parts(rows: Array) -> Iterator[Array]:
+    return (rows[start : start + _ROWS_AT_ONCE] for start in range(0, len(rows), _ROWS_AT_ONCE))
+
+
+# What follows goes past SQLAlchemy's statement compiler, whose cost for each value would exceed the database's.
+
+
+def _look_up(connection: Connection, digests: Array) -> Array:
+    """The id for each of these sorted digests, or -1."""
+    query, wanted = f"SELECT digest, id FROM {tensor.name} WHERE digest", digests.tolist()
+    if connection.dialect.name == "sqlite":
+        found = connection.exec_driver_sql(f"{query} IN ({', '.join('?' * len(wanted))})", tuple(wanted))
+    else:
+        found = connection.exec_driver_sql(f"{query} = ANY(%s::bigint[])", (_array_literal(wanted),))
+    known, known_ids = np.fromiter(chain.from_iterable(found.all()), np.int64).reshape(-1, 2).T
+    ids = np.full(len(digests), -1)
+    ids[np.searchsorted(digests, known)] = known_ids
+    return ids
+
+
+def _insert_columns(
+    connection: Connection, table: Table, columns: Mapping[str, Sequence[object]], on_conflict: str = ""
+) -> None:
+    head = f"INSERT INTO {table.name} ({', '.join(columns)})"
+    if connection.dialect.name == "sqlite":
+        marks, step = f"({', '.join('?' * len(columns))})", _SQLITE_ROWS_AT_ONCE * len(columns)
+        values = tuple(chain.from_iterable(zip(*columns.values(), strict=True)))
+        whole = [values[start : start + step] for start in range(0, len(values), step)]
+        for statements in filter(None, (whole[:-1], whole[-1:])):  # the last may be shorter
+            rows = ", ".join([marks] * (len(statements[0]) // len(columns)))
+            connection.exec_driver_sql(f"{head} VALUES {rows} {on_conflict}", statements)
+    else:
+        types = [table.c[name].type.compile(connection.dialect) for name in columns]
+        arrays = ", ".join(f"%s::{sql_type}[]" for sql_type in types)
+        parameters = tuple(map(_array_literal, columns.values()))
+        connection.exec_driver_sql(f"{head} SELECT * FROM unnest({arrays}) {on_conflict}", parameters)
+
+
+def _array_literal(values: Sequence[object]) -> str:
+    """A Postgres array. For numbers, nulls and text without control characters, that is JSON between braces."""
+    return f"{{{msgspec.json.encode(values)[1:-1].decode()}}}"
