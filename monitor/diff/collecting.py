@@ -63,7 +63,7 @@ class Collector:
         sums = merge(self._update_sums)
         return Update.of(sums.new_norm if spec.deltas else sums.distance, self._update_sketch)
 
-    def table(self) -> DiffTable:
+    def table(self, min_value: Array) -> DiffTable:
         pairing = self._pairing
         for row, parts in self._span_sums.items():
             self._sums[:, row] = merge(parts)
@@ -84,6 +84,7 @@ class Collector:
             form=form,
             kind=kind,
             role=pairing.role[order],
+            min_value=min_value[order],
             slices={name: _slices(parts) for name, parts in self._slice_sums.items()},
             **_statistics(sums, is_measured, is_compared),
         )

@@ -20,6 +20,7 @@ from monitor.diff.results import Overall as Overall
 from monitor.diff.sketch import SketchSpec, Update
 from monitor.diff.table import DiffTable
 from monitor.diff.tensor import Array, Tensor
+from monitor.diff.variances import smallest_variances
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -61,7 +62,7 @@ def compare(
         for piece, result in zip(pieces, run_all(pieces, execution, progress), strict=True):
             collector.add(piece, result)
         return Comparison(
-            collector.table(),
+            collector.table(smallest_variances(pairing)),
             fingerprint_of(pairing, collector.digests) if fingerprint else None,
             collector.update(sketch) if sketch else None,
             collector.weight_sketch if weight_sketch else None,

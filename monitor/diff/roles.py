@@ -18,7 +18,9 @@ ROLES = tuple(Role)
 
 _OPTIMIZER_SLOT = re.compile(r"(?:^|[./])(?:(?:max_)?exp_avg(?:_sq)?|momentum_buffer)(?:[./]|$)")
 _OPTIMIZER_TABLE = re.compile(r"(?:optim(?:i[sz]ers?)?(?:_states?|_state_dict|_weights)?|opt_state)[./](.*)", re.DOTALL)
-_CONSTANT = re.compile(r"(?:^|[./_])(?:inv_freq|masked_bias|causal_mask|cos_cached|sin_cached)$")
+_OTHER_BUFFERS = re.compile(
+    r"(?:^|[./_])(?:inv_freq|masked_bias|causal_mask|cos_cached|sin_cached)$|(?:^|[./])batch_stats[./]"
+)
 _UNNAMED = re.compile(r"(?:arr_)?\d+")
 
 NAME_HINTS = ("opt", "exp_avg", "momentum_", "running_", "moving_", "batch", "inv_freq", "masked_", "_mask", "_cached")
@@ -34,7 +36,7 @@ def infer_role(name: str, is_integral: bool, numel: int) -> Role:
     """The role of a tensor whose reader did not state one."""
     if _OPTIMIZER_SLOT.search(name) or _is_in_optimizer_table(name):
         return Role.OPTIMIZER
-    if is_buffer(name) or _CONSTANT.search(name) or is_unnamed_counter(name, numel):
+    if is_buffer(name) or _OTHER_BUFFERS.search(name) or is_unnamed_counter(name, numel):
         return Role.BUFFER
     is_quantised_weight = name.endswith(("weight", "kernel", "weight_packed"))
     return Role.BUFFER if is_integral and not is_quantised_weight else Role.WEIGHT

@@ -28,7 +28,7 @@ STATISTICS = (
     *("old_norm", "new_norm", "max_abs", "old_max_abs", "update_cosine"),
 )
 """The float64 columns that `TensorDiff` has as fields."""
-_COLUMNS = ("kind", "role", "form", *STATISTICS, "paired_old_norm", "paired_new_norm")
+_COLUMNS = ("kind", "role", "form", *STATISTICS, "paired_old_norm", "paired_new_norm", "min_value")
 _ROWS_AT_ONCE = 4096
 
 
@@ -88,6 +88,8 @@ class DiffTable(Sequence[TensorDiff]):
     paired_old_norm: Array
     """Over the elements that are finite on both sides, as the distance and the cosines are."""
     paired_new_norm: Array
+    min_value: Array
+    """The new side's smallest finite value. It is measured only for running variances."""
     slices: Mapping[str, Slices] = field(default_factory=dict)
     """For each fused expert tensor that was compared."""
 
@@ -113,6 +115,7 @@ class DiffTable(Sequence[TensorDiff]):
             role=np.array([ROLES.index(role) for role in roles], np.int8),
             paired_old_norm=statistics["old_norm"],
             paired_new_norm=statistics["new_norm"],
+            min_value=np.full(len(rows), np.nan),
             **statistics,
         )
 

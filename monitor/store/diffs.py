@@ -42,13 +42,13 @@ def _insert(
     """Store a diff with a row for each tensor, and return its id."""
     links = {"stream_id": stream_id, "old_id": old_id, "new_id": new_id, "created_at": created_at, "pruned": False}
     values = links | asdict(table.summary) | asdict(table.overall)
-    key = connection.execute(diff.insert(), {k: v for k, v in values.items() if k in diff.c}).inserted_primary_key
+    key = connection.execute(diff.insert(), values).inserted_primary_key
     assert key is not None
     diff_id: int = key[0]
     tensor_ids = _tensor_ids(connection, table)
     codes = {"diff_id": np.full(len(table), diff_id), "tensor_id": tensor_ids, "kind": table.kind, "role": table.role}
     for rows in _in_parts(np.argsort(tensor_ids)):  # the order of the primary key
-        columns = {name: column[rows].tolist() for name, column in codes.items() if name in tensor_diff.c}
+        columns = {name: column[rows].tolist() for name, column in codes.items()}
         columns |= {name: table.optional(name, rows) for name in STATISTICS if name in tensor_diff.c}
         _insert_columns(connection, tensor_diff, columns)
     return diff_id
@@ -76,7 +76,7 @@ def prune(database: Database, site: str, before: float) -> int:
     while first is not None:
         with database.writing() as connection:
             # Chosen in this transaction, since a restored database may give the same ids to other diffs.
-            found = connection.execute(old.where(diff.c.id >= first)).tuples().all()
+            found = connection.execute(old.where(diff.c.id >= first)).all()
             fitting = np.count_nonzero(np.cumsum([rows for _, rows in found]) <= _PRUNED_ROWS)
             ids = [diff_id for diff_id, _ in found[: max(int(fitting), 1)]]
             connection.execute(tensor_diff.delete().where(tensor_diff.c.diff_id.in_(ids)))
