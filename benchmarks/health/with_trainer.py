@@ -63,7 +63,9 @@ class _Hooks(transformers.TrainerCallback):
         if not (is_fused or plan.saves_bfloat16 or plan.fault == "weights_saved_empty"):
             return
         weights = model.state_dict() if is_fused else load_file(path)
-        weights = {name: (value.bfloat16() if plan.saves_bfloat16 else value).clone() for name, value in weights.items()}
+        weights = {
+            name: (value.bfloat16() if plan.saves_bfloat16 else value).clone() for name, value in weights.items()
+        }
         if plan.fault == "weights_saved_empty":  # as FSDP does when the root module is not gathered
             weights |= {name: torch.zeros(0) for name in weights if ".layers." not in name}
         save_file(weights, path, {"format": "pt"})

@@ -1,101 +1,85 @@
-"""All the rules of a stream, applied to one checkpoint."""
+"""Applies all the rules of a stream to one checkpoint."""
 
-import json
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from collections.abc import Sequence
+from dataclasses import replace
+from graphlib import TopologicalSorter
+from typing import Any, TypeVar
 
 import numpy as np
 
-from monitor.diff.results import DiffKind
+from monitor.diff.compare import Comparison
+from monitor.diff.table import DiffTable
 from monitor.rules.problem import Problem
 from monitor.rules.registry import RULES
 from monitor.rules.settings import Rules
-from monitor.rules.stream import weights
 from monitor.rules.stream.rule import Context, Evidence, StreamRule
-from monitor.rules.stream.spike import Baseline, update_spike
+from monitor.rules.stream.state import RuleState, StreamState, released_saves
 
-JUDGED = ("non_finite", "structure_changed", "zeroed", "stalled", "overdue")
-"""States that have passed when a stream's newest checkpoint does not show them."""
-_KEPT_SAVES = 12
-
-
-@dataclass(frozen=True, slots=True)
-class Memory:
-    """What a stream's rules keep from one checkpoint to the next."""
-
-    baseline: Baseline = field(default_factory=Baseline)
-    zeroed: Sequence[str] = ()
-    times: Sequence[float] = ()
-    steps: Sequence[int] = ()
-    rolled_back: bool = False
-
-    def after_save(self, time: float, step: int) -> Self:
-        return replace(self, times=[*self.times, time][-_KEPT_SAVES:], steps=[*self.steps, step][-_KEPT_SAVES:])
-
-    def to_bytes(self) -> bytes:
-        past = self.baseline
-        plain = {"zeroed": self.zeroed, "times": self.times, "steps": self.steps, "rolled_back": self.rolled_back}
-        baseline = [past.names, past.spans, past.running, past.idle, past.inflated]
-        numbers = np.vstack([past.distances, past.peak]).astype("<f4")
-        return json.dumps({**plain, "baseline": baseline}).encode() + b"\n" + numbers.tobytes()
-
-    @classmethod
-    def from_bytes(cls, stored: bytes | None) -> Self:
-        if not stored:
-            return cls()
-        text, _, numbers = stored.partition(b"\n")
-        plain = json.loads(text)
-        names, spans, *state = plain.pop("baseline")
-        table = np.frombuffer(numbers, "<f4").reshape(len(spans) + 1, len(names))
-        return cls(Baseline(tuple(names), table[:-1], tuple(spans), table[-1], *state), **plain)
-
-
-StreamState = Memory
-STATE_RULES = (*JUDGED, *(name for name, rule in RULES.items() if isinstance(rule, StreamRule)))
 __all__ = ["JUDGED", "STATE_RULES", "Evidence", "Memory", "StreamState", "judge", "released_saves"]
 
 
-def released_saves(stored: bytes | None) -> tuple[list[float], list[int]]:
-    """The save times and steps in a state that version 0.1 stored."""
-    memory = Memory.from_bytes(stored)
-    return list(memory.times), list(memory.steps)
+def _in_order() -> list[StreamRule[Any]]:
+    rules = {name: rule for name, rule in RULES.items() if isinstance(rule, StreamRule)}
+    earlier = {
+        name: [*rule.after, *(key.partition(":")[0] for key in rule.silenced_by)] for name, rule in rules.items()
+    }
+    return [rules[name] for name in TopologicalSorter(earlier).static_order() if name in rules]
 
 
-def judge(evidence: Evidence, memory: Memory, rules: Rules) -> tuple[list[Problem], Memory]:
-    """One cause gives one problem, so each rule keeps quiet about what an earlier one explains."""
-    diffs: Any
-    diffs, problems = getattr(evidence.comparison, "diffs", evidence.comparison), list[Problem]()
+_S = TypeVar("_S", bound=StreamState)
+_RULES = _in_order()
+STATE_RULES = (*(rule.name for rule in _RULES), "overdue")
+"""A lasting finding of these rules closes when the stream's newest checkpoint does not show it."""
 
-    def note(found: Iterable[Problem]) -> bool:
-        enabled = [problem for problem in found if rules.named(problem.rule).enabled]
-        problems.extend(enabled)
-        return bool(enabled)
 
-    note(weights.non_finite(diffs, rules.non_finite))
-    if evidence.is_client:  # the rest is for the federation's rules, which know the round
-        note(weights.structure_changed(diffs, rules.structure_changed, is_client=True) if evidence.has_base else ())
-        return problems, memory
-    for rule in RULES.values():
-        if isinstance(rule, StreamRule):
-            note(rule.evaluate(Context(evidence), rules.of(rule)))
-    already = set(memory.zeroed)
-    zeros = weights.zeroed_names(diffs, rules.zeroed, already)
-    is_blank = note(weights.zeroed(diffs, zeros, already)) and not any(diff.new_norm for diff in diffs)
-    # A side without any tensors is for `zeroed` to report.
-    has_empty_side = {diff.kind for diff in diffs} in ({DiffKind.ADDED}, {DiffKind.REMOVED})
-    restructured = rolled_back = False
-    if evidence.has_base and not (has_empty_side and rules.zeroed.enabled):
-        restructured = note(weights.structure_changed(diffs, rules.structure_changed))
-    # Weights that are NaN or blank can only repeat themselves.
-    if not (is_blank or any(problem.subject == "nan" for problem in problems)):
-        note(weights.stalled(evidence.repeats, rules.stalled))
-        rolled_back = note(weights.rollback(evidence.same_as, continued=memory.rolled_back))
-    jumped = restructured or rolled_back or memory.rolled_back or already != set(zeros)
-    baseline = memory.baseline
-    if evidence.span and not (jumped or any(problem.worsened for problem in problems)):
-        spike, baseline = update_spike(diffs, evidence.span, baseline, rules.update_spike)
-        note([spike] if spike else [])
-    elif baseline.running:
-        baseline = replace(baseline, running=0)
-    return problems, replace(memory, baseline=baseline, zeroed=zeros, rolled_back=rolled_back)
+def judge(evidence: Evidence, state: _S, rules: Rules) -> tuple[list[Problem], _S]:
+    """The checkpoint's problems, and the state for the next one. The state that is given does not change."""
+    comparison = evidence.comparison
+    table = comparison.diffs if isinstance(comparison, Comparison) else DiffTable.of(comparison)
+    aligned = state.aligned(table.bare_names)
+    found: list[Problem] = []
+    kept = dict(aligned.rules)
+    explained = np.zeros(len(table), bool)
+    for rule in _RULES:
+        settings = rules.of(rule)
+        if not settings.enabled or (evidence.is_client and not rule.judges_clients):
+            continue
+        if _is_silenced(rule, found):
+            problems = [each for each in state.problems if each.rule == rule.name and each.lasting and each.damages]
+            problems = [replace(problem, worsened=False) for problem in problems]
+        else:
+            own = kept.get(rule.name)
+            own = own if own and own.version == rule.state_version else RuleState()
+            copies = dict(own.values), dict(own.columns), dict(own.arrays)
+            context = Context(evidence, table, tuple(found), state.problems, explained, *copies)
+            with np.errstate(all="ignore"):  # an undefined statistic is NaN, and fails every comparison
+                problems = list(rule.evaluate(context, settings))
+            kept[rule.name] = RuleState(rule.state_version, *copies)
+        found += [_completed(problem, state.problems, rules) for problem in problems]
+    if not len(table):  # an empty checkpoint must not erase what is known of the tensors
+        return found, replace(state, problems=found)
+    return found, replace(aligned, rules=kept, problems=found)
+
+
+def _is_silenced(rule: StreamRule[Any], found: Sequence[Problem]) -> bool:
+    return any(key in rule.silenced_by for each in found for key in (each.rule, f"{each.rule}:{each.subject}"))
+
+
+def _completed(problem: Problem, previous: Sequence[Problem], rules: Rules) -> Problem:
+    """A problem that goes on began one save earlier than it had at the last checkpoint. A note damages nothing."""
+    subjects = (problem.subject, *problem.covers)
+    same = [each for each in previous if each.rule == problem.rule and each.subject in subjects]
+    onsets = [
+        each.saves_ago + 1
+        for each in same
+        if (problem.continued or (problem.lasting and each.lasting)) and each.damages >= problem.damages
+    ]
+    return replace(
+        problem,
+        saves_ago=max([problem.saves_ago, *onsets]),
+        damages=problem.damages and rules.severity_of(problem) != "info",
+    )
+
+
+JUDGED = STATE_RULES
+from monitor.rules.stream.transition import Memory  # noqa: E402

@@ -1,125 +1,196 @@
 """`update_spike`: an update far above the largest of the stream's recent ones.
 
-The largest, not the mean: then warm-up and decay of the learning rate stay below the bar. A restart of the schedule
+The largest, not the mean: then warm-up and decay of the learning rate stay below the limit. A restart of the schedule
 may come long after its peak has left the window, so the peak of the whole run is kept too.
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
+from pydantic import Field
 
-from monitor.diff.names import bare, is_buffer
-from monitor.diff.results import DiffKind, TensorDiff
-from monitor.diff.tensor import Array, is_integral
+from monitor.diff.results import DiffKind
+from monitor.diff.tensor import Array
 from monitor.rules.problem import Problem
-from monitor.rules.released import SpikeRule
-from monitor.rules.stream.weights import watched
-from monitor.util.text import some_of
+from monitor.rules.rule import TensorRuleSettings
+from monitor.rules.stream.measures import allowance, listed, median, names_of, ranked, root_size, rounding
+from monitor.rules.stream.rule import NO_USABLE_WEIGHTS, Context, StreamRule
 
 WINDOW = 20
-_ENOUGH = 3
+_MAX_DISTANCES, _MIN_WINDOW = 500_000, 4
+"""A model of very many tensors gets a shorter window, which keeps the stored state small."""
+_MIN_HISTORY = 3
 """Updates in which a tensor moved before its own past is trusted."""
-_NEW_LEVEL = 3
-"""So many spikes running are the run's new pace."""
+_NEW_PACE = 3
+"""So many spikes in a row are the run's new pace."""
 _STANDS_OUT = 3.0
 _RESTART = 2.0
 """Up to this many times the run's peak, an update is a return to a pace that the run has had."""
-# A change of one unit in the last place, relative to the value: rounding alone can make this much.
-_ROUNDING = {"bfloat16": 2.0**-7, "float16": 2.0**-10, "float32": 2.0**-23, "float64": 0.0}
-_COARSE_ROUNDING = 2.0**-4
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+class SpikeSettings(TensorRuleSettings):
+    factor: float = Field(4.0, gt=1, description="How many times the largest recent update, overall.")
+    tensor_factor: float = Field(10.0, gt=1, description="The same, in one tensor.")
+
+
 class Baseline:
-    names: tuple[str, ...] = ()
-    distances: Array = field(default_factory=lambda: np.zeros((0, 0), np.float32))
-    """A row for each recent update, a column for each name."""
-    spans: tuple[float, ...] = ()
-    """How much training each row covers."""
-    peak: Array = field(default_factory=lambda: np.zeros(0, np.float32))
-    """For each name, the largest sound update of the whole run, over the root of its span."""
-    running: int = 0
-    idle: float = 0.0
-    """Training since the weights last moved. If stale weights were saved, the next update covers that too."""
-    inflated: bool = False
-    """Spikes have become the new pace, and the run has not come back to its old one."""
+    """Given to `Memory` to forget what was usual."""
 
 
-def update_spike(
-    diffs: Sequence[TensorDiff], span: float, baseline: Baseline, rule: SpikeRule
-) -> tuple[Problem | None, Baseline]:
-    trained = [
-        diff
-        for diff in watched(diffs, rule)
-        if diff.l2_distance is not None and not is_integral(diff.new_dtype or "") and not is_buffer(diff.name)
-    ]
-    now = np.minimum(np.array([diff.l2_distance for diff in trained], np.float64), 1e38)
-    span += baseline.idle
-    if not now.any():
-        return None, replace(baseline, running=0, idle=span)
-    past = _with_names(baseline, tuple(bare(diff.name) for diff in trained))
-    message = _judge(trained, now, span, past, rule)
-    if message is None:
-        return None, _learn(past, now, span, rule, is_spike=False)
-    running = baseline.running + 1
-    kept = baseline if running < _NEW_LEVEL else _learn(past, now, span, rule, is_spike=True)
-    problem = Problem("update_spike", message, lasting=False, continued=running > 1)
-    return problem, replace(kept, running=running, idle=0.0)
+@dataclass(frozen=True, slots=True)
+class _Spike:
+    message: str
+    rows: Array
 
 
-def _with_names(baseline: Baseline, names: tuple[str, ...]) -> Baseline:
-    table = np.vstack([baseline.distances, baseline.peak]).astype(np.float64)
-    if names != baseline.names:
-        where = {name: column for column, name in enumerate(baseline.names)}
-        table = np.hstack([table, np.zeros((len(table), 1))])[:, [where.get(name, -1) for name in names]]
-    return replace(baseline, names=names, distances=table[:-1], peak=table[-1])
+def evaluate(context: Context, settings: SpikeSettings) -> Iterator[Problem]:
+    table, state = context.table, context.state
+    if any(problem.new_attempt and problem.damages for problem in context.found):
+        state.clear()
+        context.columns.clear()
+    chosen = table.is_trainable & context.watched(settings) & ~context.explained
+    moves = np.where(chosen, np.minimum(np.nan_to_num(table.l2_distance), 1e38), 0)
+    spike, running = None, state.get("running", 0)
+    state["running"] = 0
+    if context.evidence.span and not _undo_damage(context) and chosen.any():
+        # If stale weights were saved, the next update covers their training too.
+        span = context.evidence.span + state.get("idle", 0)
+        state["idle"] = 0 if moves.any() else span
+        if moves.any():
+            spike = _find_spike(context, settings, moves, span)
+            state["running"] = running + 1 if spike else 0
+            if not spike or state["running"] >= _NEW_PACE:
+                _learn(context, settings, moves, span, is_spike=spike is not None)
+    elif not context.evidence.span:
+        _undo_damage(context)
+
+    last = context.last_problem(RULE.name, "damage")
+    is_damaged = _track_damage(context, moves, spike)
+    if is_damaged and last:
+        worsened = spike is not None and not running
+        message = spike.message if spike and worsened else last.message
+        yield Problem(RULE.name, message, subject="damage", worsened=worsened, tensors=last.tensors, damages=True)
+    elif spike:
+        tensors = names_of(table, spike.rows)
+        if is_damaged:
+            yield Problem(
+                RULE.name,
+                spike.message,
+                subject="damage",
+                worsened=True,
+                tensors=tensors,
+                saves_ago=running,
+                damages=True,
+            )
+        else:
+            yield Problem(RULE.name, spike.message, lasting=False, continued=running > 0, tensors=tensors, damages=True)
 
 
-def _learn(past: Baseline, now: Array, span: float, rule: SpikeRule, is_spike: bool) -> Baseline:
-    distances, spans, peak = np.vstack([past.distances, now]), np.array([*past.spans, span]), past.peak
-    paces = distances / np.sqrt(spans)[:, None]
-    inflated = is_spike or past.inflated
-    if inflated and not is_spike:
-        # Back at its own pace, the run forgets a blow-up, which would otherwise hide the next one.
-        is_sound = np.linalg.norm(paces[:, peak > 0], axis=1) <= rule.factor * np.linalg.norm(peak)
-        if is_sound[-1]:
-            distances, spans, inflated = distances[is_sound], spans[is_sound], False
-    if not inflated:
-        peak = np.minimum(np.maximum(peak, paces[-1]), 1e38)
-    recent = distances[-WINDOW:].astype(np.float32)
-    return Baseline(past.names, recent, tuple(spans[-WINDOW:].tolist()), peak.astype(np.float32), inflated=inflated)
+def _history(context: Context) -> tuple[Array, Array]:
+    """A row of distances for each recent update, and how much training each covers."""
+    spans = np.array(context.state.get("spans", []), np.float64)
+    return context.columns.get("distances", np.zeros((0, len(context.table)), np.float32)), spans
 
 
-def _judge(diffs: list[TensorDiff], now: Array, span: float, baseline: Baseline, rule: SpikeRule) -> str | None:
-    # Over more steps a distance grows at most in proportion; over fewer it shrinks at least like a random walk's.
-    stretch = span / np.array(baseline.spans)
-    past = baseline.distances * np.maximum(stretch, np.sqrt(stretch))[:, None]
-    known = np.count_nonzero(past, axis=0) >= _ENOUGH
+def _find_spike(context: Context, settings: SpikeSettings, moves: Array, span: float) -> _Spike | None:
+    table = context.table
+    distances, spans = _history(context)
+    known = np.count_nonzero(distances, axis=0) >= _MIN_HISTORY
     if not known.any():
         return None
-    now = now * [diff.kind == DiffKind.VALUE_CHANGED for diff in diffs]
-    usual, restart = past.max(axis=0), _RESTART * math.sqrt(span) * baseline.peak
-    root_size = np.sqrt([float(max(math.prod(diff.new_shape or ()), 1)) for diff in diffs])
-    usual_per_element = (usual / root_size)[known]
-    rounding = np.array(
-        [_ROUNDING.get(diff.new_dtype or "", _COARSE_ROUNDING) * (diff.old_norm or 0) for diff in diffs]
-    )
-    # A tensor that was frozen has no past, and may start to move like the liveliest of the others.
-    usual = np.where(known, usual, np.maximum(usual, usual_per_element.max() * root_size))
-    restart = np.where(known, restart, np.maximum(restart, (restart / root_size).max() * root_size))
-    ratios = now / usual
+    past = distances * allowance(span / spans)[:, None]
+    moves = moves * table.is_kind(DiffKind.VALUE_CHANGED)
+    usual, restart = past.max(axis=0), _RESTART * math.sqrt(span) * context.column("peak")
+    size = root_size(table)
+    usual_per_element = (usual / size)[known]
+    # A tensor that was frozen has no past, and may start to move like the fastest of the others.
+    usual = np.where(known, usual, np.maximum(usual, usual_per_element.max() * size))
+    restart = np.where(known, restart, np.maximum(restart, (restart / size).max() * size))
+    ratios = moves / usual
     # A tensor that hardly moves can grow tenfold and still be nothing beside the rest.
-    matters = (now / root_size > _STANDS_OUT * np.median(usual_per_element)) & (now > rounding) & (now > restart)
-    spiking = matters & (ratios > rule.tensor_factor)
-    size = np.linalg.norm(now[known])
-    whole = float(size / np.linalg.norm(past[:, known], axis=1).max())
-    is_overall = whole > rule.factor and size > np.linalg.norm(restart[known]) and (matters & known).any()
+    matters = (moves / size > _STANDS_OUT * median(usual_per_element)) & (moves > restart)
+    matters &= moves > rounding(table) * np.nan_to_num(table.old_norm)
+    spiking = matters & (ratios > settings.tensor_factor)
+    total = np.linalg.norm(moves[known])
+    overall = float(total / np.linalg.norm(past[:, known], axis=1).max())
+    is_overall = overall > settings.factor and total > np.linalg.norm(restart[known]) and (matters & known).any()
     if not (is_overall or spiking.any()):
         return None
-    ranked = [i for i in np.argsort(-ratios) if spiking[i] or (is_overall and matters[i] and ratios[i] > rule.factor)]
-    worst = some_of([f"{diffs[i].name} ({ratios[i]:.3g}x)" for i in ranked or [int(ratios.argmax())]])
+    named = spiking | (is_overall & matters & (ratios > settings.factor))
+    rows = ranked(named, ratios) if named.any() else np.array([ratios.argmax()])
+    worst = listed(rows, lambda row: f"{table.names[row]} ({ratios[row]:.3g}x)")
     if is_overall:
-        return f"the update is {whole:.3g} times the largest recent one, most of all in {worst}"
-    return f"the update is far above the largest recent one in {worst}"
+        return _Spike(f"the update is {overall:.3g} times the largest recent one, most of all in {worst}", rows)
+    return _Spike(f"the update is far above the largest recent one in {worst}", rows)
+
+
+def _learn(context: Context, settings: SpikeSettings, moves: Array, span: float, is_spike: bool) -> None:
+    """`peak` is each tensor's largest sound update of the whole run, over the root of its span."""
+    distances, spans = _history(context)
+    distances, spans, peak = np.vstack([distances, moves]), np.append(spans, span), context.column("peak")
+    paces = distances / np.sqrt(spans)[:, None]
+    inflated = is_spike or context.state.get("inflated", False)
+    if inflated and not is_spike:
+        # Back at its own pace, the run forgets a blow-up, which would otherwise hide the next one.
+        is_sound = np.linalg.norm(paces[:, peak > 0], axis=1) <= settings.factor * np.linalg.norm(peak)
+        if is_sound[-1]:
+            distances, spans, inflated = distances[is_sound], spans[is_sound], False
+    window = min(WINDOW, max(_MIN_WINDOW, _MAX_DISTANCES // len(moves)))
+    context.keep_magnitudes(distances=distances[-window:], peak=peak if inflated else np.maximum(peak, paces[-1]))
+    context.state.update(spans=spans[-window:].tolist(), inflated=inflated)
+
+
+def _track_damage(context: Context, moves: Array, spike: _Spike | None) -> bool:
+    """Whether the weights still hold a spike that moved them by about their own size.
+
+    Such a displacement counts as trained away once ordinary updates have covered the same distance.
+    """
+    table = context.table
+    displaced, before = context.column("displaced"), context.column("norm_before")
+    if spike:
+        old, size = np.nan_to_num(table.old_norm) * (moves > 0), root_size(table)
+        is_overall = np.linalg.norm(moves) > np.linalg.norm(old) / 2
+        # A bias that starts at zero moves by its own size all the time, so a small tensor is held to the typical one.
+        far = moves > np.maximum(old, median((old / size)[old > 0]) * size) * (0.5 if is_overall else 1)
+        hit = np.zeros(len(table), bool)
+        hit[spike.rows] = far[spike.rows]
+        before = np.where(hit & (displaced == 0), old, before)
+        displaced = np.where(hit, np.hypot(displaced, moves), displaced)
+        spent = context.column("spent") * ~hit
+    else:
+        spent = np.hypot(context.column("spent"), moves * (not context.state.get("inflated")))
+    displaced *= (spent < displaced) & ~table.is_kind(DiffKind.REMOVED)
+    context.keep_magnitudes(displaced=displaced, norm_before=before * (displaced > 0))
+    context.columns["spent"] = spent * (displaced > 0)  # in full precision, since small updates must add up
+    return bool(displaced.any())
+
+
+def _undo_damage(context: Context) -> bool:
+    """Forget the displacements that this checkpoint takes back. Returns whether there were any."""
+    table, displaced, before = context.table, context.column("displaced"), context.column("norm_before")
+    moved_back = (table.l2_distance > 0.7 * displaced) | context.went_back
+    undone = (displaced > 0) & moved_back & (abs(table.new_norm - before) < 0.1 * before + 0.05 * displaced)
+    context.keep_magnitudes(displaced=displaced * ~undone)
+    return bool(undone.any())
+
+
+RULE: StreamRule[SpikeSettings] = StreamRule(
+    name="update_spike",
+    settings=SpikeSettings,
+    evaluate=evaluate,
+    silenced_by=NO_USABLE_WEIGHTS,
+    after=("diverging",),
+    kind="event",
+    summary="An update is far above the recent ones",
+    raised_when="The update is far above the run's recent ones, overall or in one tensor. "
+    "One as large as the weights themselves is a state",
+    runbook="""
+        The update per step is far above the stream's largest recent one, overall or in the named tensors. Look at the
+        loss and the learning rate around that step, and for a resume without optimizer state. If the loss has not
+        recovered, go back to the last good checkpoint. A spike that moved weights by about their own size stays open
+        while they hold it. For a run that is this uneven by nature, raise `rules.update_spike.factor` and
+        `tensor_factor`.
+        """,
+)

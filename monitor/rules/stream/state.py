@@ -1,0 +1,182 @@
+"""What a stream's rules keep from one checkpoint to the next, and how it is stored."""
+
+import json
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import numpy as np
+
+from monitor.diff.tensor import Array
+from monitor.rules.problem import Problem
+
+_VERSION = 2
+"""Release 0.1 stored no version."""
+_LARGEST_MAGNITUDE = 3e38
+_LEARNED_NORMS = ("update_spike", "diverging", "outlier", "not_training", "frozen_changed", "restarted")
+"""The rules that judge against what was usual in the stream."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class RuleState:
+    """One rule's part. Arrays of float32 hold magnitudes, and are stored to 8 significant bits in half the room."""
+
+    version: int = 1
+    values: Mapping[str, Any] = field(default_factory=dict)
+    columns: Mapping[str, Array] = field(default_factory=dict)
+    """The last axis follows `StreamState.names`."""
+    arrays: Mapping[str, Array] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class StreamState:
+    names: Sequence[str] = ()
+    """The last checkpoint's tensors, without wrappers such as `module.`."""
+    rules: Mapping[str, RuleState] = field(default_factory=dict)
+    problems: Sequence[Problem] = ()
+    """What the last checkpoint showed."""
+
+    def aligned(self, names: Sequence[str]) -> Self:
+        """With the columns in the order of `names`. A new tensor starts with zeros."""
+        if names == self.names:
+            return self
+        known = {name: index for index, name in enumerate(self.names)}
+        where = np.array([known.get(name, -1) for name in names], np.intp)
+
+        def reordered(column: Array) -> Array:
+            return np.concatenate([column, np.zeros((*column.shape[:-1], 1), column.dtype)], axis=-1)[..., where]
+
+        rules = {
+            name: replace(state, columns={key: reordered(column) for key, column in state.columns.items()})
+            for name, state in self.rules.items()
+        }
+        return replace(self, names=names, rules=rules)
+
+    def without_baselines(self) -> Self:
+        """Forget what was usual, after a change that was intended."""
+        rules = {name: state for name, state in self.rules.items() if name not in _LEARNED_NORMS}
+        problems = [problem for problem in self.problems if problem.rule not in _LEARNED_NORMS]
+        return replace(self, rules=rules, problems=problems)
+
+    def to_bytes(self) -> bytes:
+        """A line of JSON, then the parts that it points to: the names and the arrays."""
+        parts = _Writer()
+        header = {
+            "version": _VERSION,
+            "names": parts.add(json.dumps(self.names).encode(), compress=True),
+            "problems": [_problem_to_json(problem) for problem in self.problems],
+            "rules": {
+                name: {
+                    "version": state.version,
+                    "values": state.values,
+                    "columns": {key: parts.add_array(array) for key, array in state.columns.items()},
+                    "arrays": {key: parts.add_array(array) for key, array in state.arrays.items()},
+                }
+                for name, state in self.rules.items()
+            },
+        }
+        return json.dumps(header, separators=(",", ":")).encode() + b"\n" + parts.data
+
+    @classmethod
+    def from_bytes(cls, stored: bytes | None) -> Self:
+        if not stored:
+            return cls()
+        text, _, data = stored.partition(b"\n")
+        header = json.loads(text)
+        if "version" not in header:
+            return cls(*_from_release(header, data))
+        if header["version"] != _VERSION:
+            return cls()  # a later release wrote it; the rules learn again
+        rules = {
+            name: RuleState(
+                state["version"],
+                state["values"],
+                {key: _read_array(data, place) for key, place in state["columns"].items()},
+                {key: _read_array(data, place) for key, place in state["arrays"].items()},
+            )
+            for name, state in header["rules"].items()
+        }
+        return cls(json.loads(_read(data, header["names"])), rules, list(map(_problem_from_json, header["problems"])))
+
+
+class _Writer:
+    def __init__(self) -> None:
+        self.data = bytearray()
+
+    def add(self, part: bytes, compress: bool) -> dict[str, Any]:
+        start = len(self.data)
+        self.data += zlib.compress(part, 1) if compress else part
+        return {"start": start, "end": len(self.data), "zlib": compress}
+
+    def add_array(self, array: Array) -> dict[str, Any]:
+        stored = array.astype(array.dtype.newbyteorder("<"))
+        if array.dtype == np.float32:
+            bits = np.clip(array, -_LARGEST_MAGNITUDE, _LARGEST_MAGNITUDE).view(np.uint32)
+            stored = ((bits + 0x8000) >> 16).astype("<u2")
+        # Measured values hardly compress. Counters, flags and columns that are mostly zero do.
+        compress = array.dtype.kind != "f" or np.count_nonzero(array) < array.size / 2
+        return {"dtype": array.dtype.name, "shape": array.shape, **self.add(stored.tobytes(), bool(compress))}
+
+
+def _read(data: bytes, place: Mapping[str, Any]) -> bytes:
+    part = data[place["start"] : place["end"]]
+    return zlib.decompress(part) if place["zlib"] else part
+
+
+def _read_array(data: bytes, place: Mapping[str, Any]) -> Array:
+    part, dtype = _read(data, place), np.dtype(place["dtype"])
+    if dtype == np.float32:
+        return (np.frombuffer(part, "<u2").astype(np.uint32) << 16).view(np.float32).reshape(place["shape"])
+    return np.frombuffer(part, dtype.newbyteorder("<")).reshape(place["shape"])
+
+
+def _problem_to_json(problem: Problem) -> dict[str, Any]:
+    return {
+        "rule": problem.rule,
+        "message": problem.message,
+        "lasting": problem.lasting,
+        "subject": problem.subject,
+        "covers": problem.covers,
+        "tensors": problem.tensors,
+        "severity": problem.severity,
+        "saves_ago": problem.saves_ago,
+        "damages": problem.damages,
+    }
+
+
+def _problem_from_json(stored: Mapping[str, Any]) -> Problem:
+    return Problem(
+        rule=stored["rule"],
+        message=stored["message"],
+        lasting=stored["lasting"],
+        subject=stored["subject"],
+        covers=tuple(stored["covers"]),
+        tensors=tuple(stored["tensors"]),
+        severity=stored["severity"],
+        saves_ago=stored["saves_ago"],
+        damages=stored["damages"],
+    )
+
+
+def _from_release(header: Mapping[str, Any], data: bytes) -> tuple[list[str], dict[str, RuleState], list[Problem]]:
+    """Release 0.1 kept the spike rule's recent distances and peaks, the zeroed tensors, and a rollback flag."""
+    names, spans, running, idle, inflated = header["baseline"]
+    table = np.frombuffer(data, "<f4").reshape(len(spans) + 1, len(names))
+    zeroed = set(header["zeroed"])
+    others = sorted(zeroed - set(names))
+    table, names = np.pad(table, [(0, 0), (0, len(others))]), [*names, *others]
+    rules = {
+        "update_spike": RuleState(
+            values={"spans": spans, "running": running, "idle": idle, "inflated": inflated},
+            columns={"distances": table[:-1], "peak": table[-1]},
+        ),
+        "zeroed": RuleState(columns={"zero": np.array([name in zeroed for name in names], bool)}),
+    }
+    return names, rules, [Problem("rollback", "", lasting=False, damages=True)] if header["rolled_back"] else []
+
+
+def released_saves(stored: bytes | None) -> tuple[list[float], list[int]]:
+    """The save times and steps in a state that release 0.1 stored. Later states have none."""
+    header = json.loads(stored.partition(b"\n")[0]) if stored else {}
+    return header.get("times", []), header.get("steps", [])
