@@ -93,7 +93,8 @@ def _growing_norms(context: Context, settings: DivergingSettings, norms: _Streak
     # A tensor that starts at zero can grow at any rate until it is as large as the others.
     least = np.append(np.full(len(rms) - 1, 2 * context.state["first_rms"]), _SMALL_WEIGHTS)
     growing: Array = (norms.saves >= _MIN_STREAK) & norms.keeps_rate & (norms.factor > settings.norm_factor)
-    return growing & (rms > least) & np.append(context.table.numel > 1, True)
+    growing &= (rms > least) & np.append(context.table.numel > 1, True)
+    return growing
 
 
 def _growing_updates(

@@ -46,5 +46,7 @@ RULE: StreamRule[CriticalTensorRuleSettings] = StreamRule(
         last good checkpoint. The tensors that were hit first point to the cause, often a float16 overflow, too high a
         learning rate or a bad batch. If the stream is a client, keep its update out of the aggregate. Put a constant
         mask of `-inf` in `rules.non_finite.exclude`.
+
+        If only the optimizer's state is hit, the weights may be sound, but the first step after a resume spoils them.
         """,
 )

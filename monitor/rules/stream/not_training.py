@@ -234,7 +234,7 @@ RULE: StreamRule[NotTrainingSettings] = StreamRule(
         | A module is unchanged | `requires_grad = False`, or an optimizer that was built before the module was added |
         | It only decays | A `detach()`, a `no_grad` block or a loss weight of zero on its path |
         | LoRA's B is all zeros | An adapter that is off or never called, or a save of other tensors than were trained |
-        | Norm weights stay at 1 | Training in pure bfloat16, which rounds small steps away. Keep float32 master weights |
+        | Norm weights stay at 1 | Training in pure bfloat16, which rounds small steps away. Train in float32 |
         | Experts only decay | A router that has collapsed. Check its balancing loss |
         | An EMA copy is unchanged | Its update is never called, or is rounded away in half precision |
 

@@ -56,7 +56,7 @@ class Context:
     state: dict[str, Any]
     """JSON values."""
     columns: dict[str, Array]
-    """Arrays whose last axis follows the table's rows, also when tensors come and go. Replace them, never change them."""
+    """Arrays whose last axis follows the table's rows, as tensors come and go. Replace them, never change them."""
     arrays: dict[str, Array]
 
     def column(self, key: str, dtype: DTypeLike = np.float64) -> Array:

@@ -7,23 +7,26 @@ from monitor.diff.compare import compare
 from monitor.diff.tensor import InMemory, Tensor
 from monitor.rules.settings import Rules
 from monitor.rules.stream import timing
-from monitor.rules.stream.judge import Evidence, Memory, judge
+from monitor.rules.stream.judge import Evidence, StreamState, judge
 from monitor.rules.stream.spike import WINDOW
 from monitor.rules.stream.timing import OverdueSettings as OverdueRule
 
 ONES = np.ones(16, np.float32)
 NAMES = [f"layers.{number}.weight" for number in range(8)]
+OTHERS = {name: {"enabled": False} for name in ("diverging", "not_training", "frozen_changed")}
 
 
 def diffs_of(old, new):
     def tensors(side):
         return {n: Tensor(n, v.shape, v.dtype.name, v.nbytes, InMemory(v.reshape(-1))) for n, v in side.items()}
 
-    return compare(tensors(old), tensors(new)).diffs
+    return compare(tensors(old), tensors(new))
 
 
 def problems_of(old, new, rules=(), **evidence):
-    found, _ = judge(Evidence(diffs_of(old or {}, new), old is not None, **evidence), Memory(), Rules(**dict(rules)))
+    found, _ = judge(
+        Evidence(diffs_of(old or {}, new), old is not None, **evidence), StreamState(), Rules(**dict(rules))
+    )
     return found
 
 
@@ -33,14 +36,20 @@ def rules_of(*args, **options):
 
 def spikes(moves, spans=(), **settings):
     """The new findings, by index, of a stream whose tensors all move by a number, or each by its own."""
-    state, memory, found = dict.fromkeys(NAMES, np.ones(16)), Memory(), {}
+    state, memory, found = dict.fromkeys(NAMES, np.ones(16)), StreamState(), {}
     for index, move in enumerate(moves):
         new = {name: state[name] + by for name, by in zip(NAMES, np.broadcast_to(move, 8), strict=True)}
         evidence = Evidence(diffs_of(state, new), True, span=spans[index] if spans else 1)
-        problems, memory = judge(evidence, Memory.from_bytes(memory.to_bytes()), Rules(update_spike=settings))
-        found.update((index, problem.message) for problem in problems if not problem.continued)
+        problems, memory = judge(
+            evidence, StreamState.from_bytes(memory.to_bytes()), Rules(update_spike=settings, **OTHERS)
+        )
+        found.update(
+            (index, problem.message)
+            for problem in problems
+            if problem.worsened or not (problem.continued or problem.lasting)
+        )
         state = new
-    assert len(memory.baseline.spans) <= WINDOW
+    assert len(memory.rules["update_spike"].values.get("spans", [])) <= WINDOW
     return found
 
 
