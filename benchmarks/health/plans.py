@@ -25,7 +25,7 @@ FAULTS = {
     "rate_creeps_up": ((*_SMALL, "lora"), _JUMPS),
     "rate_far_too_high": (("llama", "mixtral", "neox"), _JUMPS),
     "one_tensor_grows": (_SMALL, _JUMPS),
-    "top_exponent_bit_flips": (_SMALL, ("outlier",)),
+    "top_exponent_bit_flips": (_SMALL, ("outlier", "non_finite")),  # it can overflow before the next save
     "one_value_times_256": ((*_SMALL, "finetune"), ("outlier",)),
     "three_rows_times_20": (("llama", "mixtral", "neox", "finetune"), ("outlier",)),
     "negative_variance": (("cnn",), ("invalid_tensor",)),

@@ -20,17 +20,19 @@ _GROWING = 1.1
 """A norm or update that exceeds the last by this factor continues a streak."""
 _MIN_STREAK = 3
 _KEEPS_ITS_RATE = 0.9
-"""The last rate of growth, as a share of the streak's mean."""
-_SMALL_WEIGHTS = 0.05
+"""The last rate of growth, as a share of the streak's highest."""
+_FIRST_UPDATES = 3
+"""A streak that starts within these may be a warm-up, and has to go further."""
+_SMALL_WEIGHTS = 0.1
 """A root mean square up to this is ordinary for a whole model, however small it began."""
 _RECOVERED = 1.5
 """Within this factor of its size before the growth, a norm or update is sound again."""
 
 
 class DivergingSettings(TensorRuleSettings):
-    norm_factor: float = Field(2.5, gt=1, description="How far a norm must grow, save after save.")
-    update_factor: float = Field(5.0, gt=1, description="How far the updates must grow, save after save.")
-    total_factor: float = Field(10.0, gt=1, description="How far the weights may grow from the first checkpoint.")
+    norm_factor: float = Field(3.5, gt=1, description="How far a norm must grow, save after save.")
+    update_factor: float = Field(4.0, gt=1, description="How far the updates must grow, save after save.")
+    total_factor: float = Field(4.0, gt=1, description="How far the weights may grow from the first checkpoint.")
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,7 +41,8 @@ class _Streak:
 
     saves: Array
     factor: Array
-    keeps_rate: Array
+    kept_rate: Array
+    """The last rate of growth, as a share of the highest."""
 
 
 def evaluate(context: Context, settings: DivergingSettings) -> Iterator[Problem]:
@@ -63,6 +66,7 @@ def evaluate(context: Context, settings: DivergingSettings) -> Iterator[Problem]
     updates = _streak(context, "update", move / last_move, span)
     _keep(context, move=move)
     state.update(span=span, updates=state.get("updates", 0) + 1)
+    state["has_levelled"] = bool(state.get("has_levelled") or move[-1] < 1.01 * last_move[-1])
     growing = _growing_norms(context, settings, norms, new / size)
     speeding = _growing_updates(context, settings, updates, move, size, span)
     manyfold = _manyfold(context, settings, old[-1], new[-1], move[-1] / span, new[-1] / size[-1])
@@ -92,7 +96,10 @@ def evaluate(context: Context, settings: DivergingSettings) -> Iterator[Problem]
 def _growing_norms(context: Context, settings: DivergingSettings, norms: _Streak, rms: Array) -> Array:
     # A tensor that starts at zero can grow at any rate until it is as large as the others.
     least = np.append(np.full(len(rms) - 1, 2 * context.state["first_rms"]), _SMALL_WEIGHTS)
-    growing: Array = (norms.saves >= _MIN_STREAK) & norms.keeps_rate & (norms.factor > settings.norm_factor)
+    is_scaled = np.append(context.table.update_cosine > 0.98, False)
+    is_early = (context.state["updates"] - norms.saves < _FIRST_UPDATES) & ~is_scaled
+    growing: Array = (norms.saves >= _MIN_STREAK) & (norms.kept_rate > _KEEPS_ITS_RATE)
+    growing &= norms.factor > settings.norm_factor * np.where(is_early, 2, 1)
     growing &= (rms > least) & np.append(context.table.numel > 1, True)
     return growing
 
@@ -102,11 +109,11 @@ def _growing_updates(
 ) -> Array:
     # The peak is learned outside streaks. A schedule that warms up again returns to it, and goes no further.
     peak, pace = _kept(context, "peak"), move / np.sqrt(span)
-    is_warm_up = context.state["updates"] - updates.saves < 3
+    is_warm_up = (context.state["updates"] - updates.saves < _FIRST_UPDATES) | (not context.state["has_levelled"])
     _keep(context, peak=np.where((updates.saves == 0) | is_warm_up, np.maximum(peak, pace), peak))
-    factor = settings.update_factor * np.where(is_warm_up, 6, 1) * np.append(np.full(len(move) - 1, 3), 1)
-    speeding: Array = (updates.saves >= _MIN_STREAK) & updates.keeps_rate & (updates.factor > factor)
-    speeding &= is_warm_up | (pace > 2 * peak)
+    factor = settings.update_factor * np.where(is_warm_up, 8, 1) * np.append(np.full(len(move) - 1, 4), 1)
+    speeding: Array = (updates.saves >= _MIN_STREAK) & (updates.factor > factor)
+    speeding &= np.where(is_warm_up, updates.kept_rate > 0.8, (updates.kept_rate > 0.4) & (pace > 2 * peak))
     per_element = (move / size)[:-1]
     speeding[:-1] &= (per_element > 5 * median(per_element[per_element > 0])) & (context.table.numel > 1)
     return speeding
@@ -128,14 +135,15 @@ def _manyfold(
     origin["grown"] = origin["grown"] + 1 if factor > _RECOVERED else 0
     origin["pace"] = max(origin["pace"], pace) if origin["saves"] <= 3 else origin["pace"]
     context.state["origin"] = origin
-    # Healthy weights grow like a random walk at most, or in proportion to the training if they began at zero.
+    # Healthy weights grow like a random walk at most. A model of a few tensors, such as a linear one, may begin at
+    # zero, and then grows in proportion to its training.
     training = 1 + origin["since"] / min(origin["trained"], origin["since"] / origin["saves"])
-    is_ordinary = factor < 1.2 * training**0.5 or (0.6 * training < factor < 2 * training)
-    speeds_up = pace > 3 * origin["pace"] and new > old and factor > settings.total_factor / 2
+    is_ordinary = factor < 1.2 * training**0.5 or (len(context.table) < 8 and 0.6 < factor / training < 2)
+    speeds_up = pace > 3 * origin["pace"] and new > old
     is_reported = context.last_problem("update_spike", "damage") is not None
     if origin["saves"] < 2 or rms < _SMALL_WEIGHTS or is_reported:
         return None
-    return (origin["grown"], factor) if speeds_up or (factor > settings.total_factor and not is_ordinary) else None
+    return (origin["grown"], factor) if factor > settings.total_factor and (speeds_up or not is_ordinary) else None
 
 
 def _still_diverged(
@@ -159,9 +167,10 @@ def _streak(context: Context, key: str, growth: Array, span: float) -> _Streak:
     goes_on = grows & (saves > 0)
     saves = np.where(grows, saves + 1, 0)
     total = np.where(grows, np.log(growth), 0) + goes_on * _kept(context, f"{key}_growth")
-    spans = grows * span + goes_on * _kept(context, f"{key}_span")
-    _keep(context, **{f"{key}_saves": saves, f"{key}_growth": total, f"{key}_span": spans})
-    return _Streak(saves, np.exp(total), np.log(growth) / span > _KEEPS_ITS_RATE * total / spans)
+    rate = np.where(grows, np.log(growth) / span, 0)
+    highest = np.maximum(rate, goes_on * _kept(context, f"{key}_rate"))
+    _keep(context, **{f"{key}_saves": saves, f"{key}_growth": total, f"{key}_rate": highest})
+    return _Streak(saves, np.exp(total), rate / highest)
 
 
 def _with_total(column: Array, counted: Array) -> Array:
