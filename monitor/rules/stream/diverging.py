@@ -54,6 +54,9 @@ def evaluate(context: Context, settings: DivergingSettings) -> Iterator[Problem]
     old, new, move = (_with_total(column, counted) for column in (table.old_norm, table.new_norm, table.l2_distance))
     size = _with_total(root_size(table), counted)
     state.setdefault("first_rms", median((table.new_norm / root_size(table))[chosen & (table.new_norm > 0)]))
+    # If stale weights were saved, the next update covers their training too.
+    span = span and span + state.get("idle", 0)
+    state["idle"] = span if span and counted.any() and not move[-1] else 0
     if not (span and move[-1]):
         if context.explained.all():
             _keep(context, norm_saves=0 * new, update_saves=0 * new, move=0 * new)
@@ -66,7 +69,10 @@ def evaluate(context: Context, settings: DivergingSettings) -> Iterator[Problem]
     updates = _streak(context, "update", move / last_move, span)
     _keep(context, move=move)
     state.update(span=span, updates=state.get("updates", 0) + 1)
-    state["has_levelled"] = bool(state.get("has_levelled") or move[-1] < 1.01 * last_move[-1])
+    # A warm-up is over once the updates have stopped growing, or their growth has slowed to almost nothing.
+    growth = float(move[-1] / last_move[-1]) if last_move[-1] else None
+    has_levelled = growth is not None and growth < max(1.01, min(1.05, state.get("growth") or 0))
+    state.update(has_levelled=state.get("has_levelled") or has_levelled, growth=growth)
     growing = _growing_norms(context, settings, norms, new / size)
     speeding = _growing_updates(context, settings, updates, move, size, span)
     manyfold = _manyfold(context, settings, old[-1], new[-1], move[-1] / span, new[-1] / size[-1])

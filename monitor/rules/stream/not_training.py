@@ -79,7 +79,7 @@ def _problem(
     since = f"has not trained for {counted(updates, 'save')}" if has_trained else "is not training"
     return Problem(
         RULE.name,
-        f"part of the model {since}: " + "; ".join(_describe(context.table, chosen, experts)),
+        f"part of the model {since}; " + "; ".join(_describe(context.table, chosen, experts)),
         subject=subject,
         worsened=bool((chosen & ~before).any()) or expert_count > experts_before,
         tensors=(*names_of(context.table, rows), *(each.name for each in experts)),
@@ -88,10 +88,10 @@ def _problem(
 
 
 def _describe(table: DiffTable, chosen: Array, experts: Sequence[IdleExperts]) -> Iterator[str]:
-    zero, moved = table.new_norm == 0, table.l2_distance > 0
+    zero, moved = _lora_b(table, chosen & (table.new_norm == 0)), table.l2_distance > 0
     for kind, what in ((zero, "still all zeros"), (~zero & ~moved, "unchanged"), (~zero & moved, "only decaying")):
         if count := np.count_nonzero(chosen & kind):
-            yield f"{counted(int(count), 'tensor')} {what}, {by_module(table, chosen & kind)}"
+            yield f"{counted(int(count), 'tensor')} {what}: {by_module(table, chosen & kind)}"
     if experts:
         places = [f"{each.name} ({some_of(list(map(str, each.numbers)), 8)} of {each.total})" for each in experts]
         yield f"experts unchanged or only decaying in {some_of(places)}"

@@ -118,9 +118,9 @@ FAULTS = {
     "rate_stays_high": Fault(blown_up(10, range(BEFORE, STEPS)), "update_spike", "times the largest recent one"),
     "rate_high_briefly": Fault(blown_up(50, [BEFORE + 1]), "update_spike", "times the largest recent one"),
     "rate_high_sgd": Fault(
-        blown_up(30, range(BEFORE, AT), rate=0.05, sgd=True), "update_spike", "times the largest recent one"
+        blown_up(30, range(BEFORE, AT), rate=0.05, sgd=True), "update_spike", "times the largest recent one", True
     ),
-    "one_tensor_scaled": Fault(meddled(lambda weight: weight.mul_(3)), "update_spike", UP),
+    "one_tensor_scaled": Fault(meddled(lambda weight: weight.mul_(3)), "update_spike", UP, True),
     "one_save_scaled": Fault(changed(lambda state, _: state | {UP: 3 * state[UP]}, ONCE), "update_spike", UP),
     "stale_saves": Fault(
         changed(lambda _, base: base[20], range(24, 72)), "stalled", "3 checkpoints in a row", step=28, good=20
@@ -155,7 +155,8 @@ def history(request, tmp_path_factory):
     os.truncate(daemon.root / f"cut_short/step-{AT}.safetensors", 9000)
     daemon.once()
     findings = defaultdict(list)
-    for stream, *row in daemon.sql("select stream, rule, step, message, resolved_at is null from finding_history"):
+    query = "select stream, rule, step, message, resolved_at is null from finding_history where severity <> 'info'"
+    for stream, *row in daemon.sql(query):
         findings[stream.split("/")[1]].append(row)
     compared = dict(daemon.sql("select stream, count(*) from diff_history group by 1"))
     shutil.rmtree(daemon.root)
