@@ -22,12 +22,11 @@ _ADAPTER = re.compile(r"lora", re.IGNORECASE)
 
 def evaluate(context: Context, settings: TensorRuleSettings) -> Iterator[Problem]:
     table, watched = context.table, context.watched(settings)
-    negative = watched & (getattr(table, "min_value", table.new_norm) < 0)
+    negative = watched & (table.min_value < 0)
     negative[negative] = [_VARIANCE.search(name) is not None for name in table.names_where(negative)]
     if negative.any():
-        lowest = getattr(table, "min_value", table.new_norm)
-        rows = ranked(negative, -lowest)
-        where = listed(rows, lambda row: f"{table.names[row]} ({lowest[row]:.3g})")
+        rows = ranked(negative, -table.min_value)
+        where = listed(rows, lambda row: f"{table.names[row]} ({table.min_value[row]:.3g})")
         yield Problem(
             RULE.name,
             f"a negative running variance, which gives NaN in evaluation, in {counted(len(rows), 'tensor')}: {where}",

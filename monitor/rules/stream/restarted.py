@@ -82,10 +82,11 @@ def _went_back(context: Context, saves: list[Save], nearest: int, was_damaged: b
     step, old, last = context.evidence.step, saves[nearest], saves[-1]
     lost = last["number"] - old["number"]
     faulty = max((problem.saves_ago + 1 for problem in context.previous if problem.damages), default=0)
-    if context.went_back:  # `rollback` has said so
+    is_ordinary_resume = lost <= 2 and saves[0]["step"] < step < last["step"] and not was_damaged
+    if context.went_back or is_ordinary_resume:  # `rollback` reports the former
         return
     where = f"the weights are nearer to those of step {old['step']} than to the last checkpoint's (step {last['step']})"
-    if step < last["step"] and step > saves[0]["step"] and (was_damaged or lost <= max(old["number"], 2)):
+    if step < last["step"] and step > saves[0]["step"] and (was_damaged or lost <= old["number"]):
         message = f"the run has resumed from an earlier checkpoint: {where}"
         yield Problem(RULE.name, message, lasting=False, severity="info", new_attempt=True)
     elif lost > faulty + 1 or (lost > faulty and step < last["step"]):
