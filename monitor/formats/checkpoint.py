@@ -1,16 +1,17 @@
 """What every reader is given, and what it returns."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 
-from monitor.diff.tensor import Array, Tensor, chunks
+from monitor.diff.roles import Role, infer_role
+from monitor.diff.tensor import Array, Source, Tensor, chunks, is_integral
 from monitor.errors import Corrupt, Unsupported
-from monitor.storage.files import open_regular
+from monitor.formats import filesystem
+from monitor.formats.filesystem import open_file as open_file
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +30,18 @@ class ReadOptions:
 
 
 @dataclass(frozen=True, slots=True)
+class Copies:
+    """A tensor, or a block of one, that several ranks hold under one name."""
+
+    name: str
+    declared: bool
+    """Whether the checkpoint says that they are replicas. If not, they may be different parts of a split tensor."""
+    ranks: tuple[str, ...]
+    sources: tuple[Source, ...]
+    length: int
+
+
+@dataclass(frozen=True, slots=True)
 class Checkpoint:
     """A checkpoint's structure. It holds no file open; values are read on demand."""
 
@@ -41,6 +54,24 @@ class Checkpoint:
     """Plain JSON values."""
     step: int | None = None
     """The step or round that the file itself states."""
+    replicas: tuple[Copies, ...] = ()
+
+    @property
+    def unread(self) -> dict[str, str]:
+        """The tensors whose values cannot be read, each with the reason."""
+        return {name: t.undecodable for name, t in self.tensors.items() if t.undecodable and t.numel}
+
+    @property
+    def unread_tensors(self) -> int:
+        return len(self.unread)
+
+    def require_readable(self) -> None:
+        """Raise Unsupported if it has unread tensors and not one weight that can be read."""
+        if any(map(_is_readable_weight, self.tensors.values())) or not (unread := self.unread):
+            return
+        name, why = next(iter(unread.items()))
+        cause = f"none of its weights can be read ({name}: {why})"
+        raise Unsupported(self.path, cause, "also save the whole model as plain tensors, for example in safetensors")
 
     def read(self, name: str) -> Array:
         """One whole tensor, in memory."""
@@ -55,13 +86,15 @@ class Checkpoint:
         return self.tensors[name]
 
 
-def open_file(path: Path) -> BinaryIO:
-    return os.fdopen(open_regular(path), "rb")
+def _is_readable_weight(tensor: Tensor) -> bool:
+    if tensor.undecodable or not tensor.numel:
+        return False
+    return (tensor.role or infer_role(tensor.name, is_integral(tensor.dtype), tensor.numel)) == Role.WEIGHT
 
 
 def confined(path: Path, options: ReadOptions) -> Path:
     within = options.links_within
-    if within is not None and not Path(os.path.realpath(path)).is_relative_to(within):
+    if within is not None and not filesystem.resolves_within(path, within):
         raise Unsupported(path, "it is a link that leaves the watched folder", "set follow_links = true to allow that")
     return path
 
@@ -72,6 +105,6 @@ def member(owner: Path, name: object, options: ReadOptions) -> Path:
     if relative is None or relative.is_absolute() or ".." in relative.parts or not relative.parts:
         raise Unsupported(owner, f"it refers to {name!r:.200}, outside its own folder", "keep its files together")
     path = confined(owner.parent / relative, options)
-    if not os.path.exists(path):  # noqa: PTH110  (Path.exists raises on a name that is too long)
+    if not filesystem.exists(path):
         raise Corrupt(owner, f"its part {name} is missing", "finish the save or the copy, or fetch that file")
     return path

@@ -1,39 +1,47 @@
 """torch.distributed.checkpoint: a pickled `.metadata` that lists each tensor's chunks in the ranks' files.
 
-A chunk is a whole `torch.save` zip. It is looked into only when its values are read.
+A chunk is a whole `torch.save` zip. It is looked into only when its values are read. Without collectives, each rank
+writes the metadata of its own chunks, as `__RANK.metadata`.
 """
 
 import math
-from dataclasses import dataclass, replace
+import re
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from monitor.diff.tensor import Array, Tensor
+from monitor.diff.roles import Role
+from monitor.diff.tensor import Array, Contiguous, Source, Tensor
 from monitor.errors import Corrupt, Unsupported
-from monitor.formats import limits, metadata, pytorch
+from monitor.formats import filesystem, limits, metadata, pytorch
 from monitor.formats.binary import strided
 from monitor.formats.binary.archive import open_archive
 from monitor.formats.binary.conversions import by_bytes
 from monitor.formats.binary.regions import OCTET, Region, whole
 from monitor.formats.binary.strided import Shape
-from monitor.formats.checkpoint import Checkpoint, ReadOptions, member
+from monitor.formats.binary.tiles import WHOLE_AGAIN, Tile, assemble, locate
+from monitor.formats.checkpoint import Checkpoint, Copies, ReadOptions, member
+from monitor.formats.claims import Claim, Folder
+from monitor.formats.registry import Format, OpenFile
 from monitor.formats.torch import unpickle
-from monitor.formats.torch.pickled_tensors import CARRIERS, Builder, View, dtype_name, is_tensor, sizes, typed
+from monitor.formats.torch.pickled_tensors import CARRIERS, NUMBERS, Builder, dtype_name, is_tensor, sizes, typed
+from monitor.formats.torch.rank_files import require_ranks
 from monitor.formats.torch.tree import fields_of
 from monitor.formats.torch.unpickle import Instance
-from monitor.formats.torch.weights import find_weights
+from monitor.formats.torch.weights import Weights, find_weights
 from monitor.storage.files import Files
 
-_REMEDY = "save or copy the whole checkpoint again"
-_BYTES_PER_UNIT, _MOST_TIMES_USUAL = 1000, 10
+INDEX = ".metadata"
+FLAT_OPTIMIZER_KEY = re.compile(r"(?:chained_\d+\.)*(?:optimi[sz]ers?|optim)\.")
+"""Megatron's keys are flat, and those of its optimizer state end in the names of the parameters."""
 
-
-class Tile(NamedTuple):
-    corner: Shape
-    shape: Shape
-    blob: Region
+_RANK_INDEX = re.compile(r"__(\d{1,6})\.metadata")
+_DATA = re.compile(r"(?:__(\d{1,6})_)?.*\.distcp")
+_WORK_FOR_A_TENSOR, _WORK_FOR_A_CHUNK = 400, 100
+_BYTES_PER_UNIT = 1  # a chunk takes over 1,000 bytes, however few its values
 
 
 class _Blob(NamedTuple):
@@ -41,71 +49,94 @@ class _Blob(NamedTuple):
     transformed: bool
 
 
-class _Views(dict[Tile, View]):
+@dataclass(slots=True)
+class _Listed:
+    """What the metadata says of one tensor."""
+
+    dtype: str
+    shape: Shape
+    chunks: dict[Shape, tuple[Shape, dict[str, _Blob]]] = field(default_factory=dict)
+    """By corner: the chunk's shape, and its bytes on each rank that saved it."""
+
+
+class _Opened(dict[Region, Source]):
     def close(self) -> None:
         self.clear()
 
 
 @dataclass(frozen=True, slots=True)
-class Tiled:
+class Chunk:
     name: str
+    blob: Region
     shape: Shape
     dtype: np.dtype[Any]
-    tiles: tuple[Tile, ...]
     sequential = False
 
     def read(self, files: Files, start: int, out: Array) -> None:
-        views = files.resource(_Views, _Views)
-        for corner, box in strided.boxes(self.shape, start, out):
-            covered = np.zeros(box.shape, bool)
-            for tile in self.tiles:
-                place, inside = [], []
-                for first, size, tile_first, tile_size in zip(corner, box.shape, tile.corner, tile.shape, strict=True):
-                    low, high = max(first, tile_first), min(first + size, tile_first + tile_size)
-                    if low >= high:
-                        break
-                    place.append(slice(low - first, high - first))
-                    inside.append(low - tile_first)
-                else:
-                    view = views.get(tile) or views.setdefault(tile, self._view(files, tile))
-                    part: Any = (*place, ...)  # the dots keep a scalar's box a view
-                    offset = strided.offset_of(inside, view.strides)
-                    strided.gather(files, view.storage, offset, view.strides, box[part])
-                    covered[part] = True
-            if not covered.all():
-                raise Corrupt(self.tiles[0].blob.path, f"the chunks of {self.name} overlap and leave a gap", _REMEDY)
+        self._values(files).read(files, start, out)
 
-    def _view(self, files: Files, tile: Tile) -> View:
-        builder = pytorch.new_builder(tile.blob.path, files)
-        content = pytorch.load_zip(open_archive(tile.blob, files), builder.budget)
-        if isinstance(content, Instance) and "_rebuild_tensor" in content.kind:
-            view = builder.view(self.name, content)
-            if view.shape == tile.shape and view.storage.dtype == self.dtype:
-                return view
-        raise Corrupt(tile.blob.path, f"a chunk of {self.name} is not what .metadata says", _REMEDY)
+    def locate(self, files: Files, start: int) -> tuple[Contiguous, int] | None:
+        return locate(self._values(files), files, start, math.prod(self.shape) - start)
+
+    def paths(self) -> Collection[str] | None:
+        return (self.blob.path,)
+
+    def _values(self, files: Files) -> Source:
+        opened = files.resource(_Opened, _Opened)
+        if self.blob not in opened:
+            builder = pytorch.new_builder(self.blob.path, files)
+            content = pytorch.load_zip(open_archive(self.blob, files), builder.budget)
+            is_plain = isinstance(content, Instance) and "_rebuild_tensor" in content.kind
+            view = builder.view(self.name, content) if isinstance(content, Instance) and is_plain else None
+            if view is None or view.shape != self.shape or view.storage.dtype != self.dtype:
+                raise Corrupt(self.blob.path, f"a chunk of {self.name} is not what .metadata says", WHOLE_AGAIN)
+            opened[self.blob] = strided.view(self.blob.path, view.storage, view.shape, view.strides)
+        return opened[self.blob]
 
 
-def recognises(head: bytes) -> bool:
-    return pytorch.recognises_pickle(head) and b".checkpoint.metadata" in head[:80]
+def _claim(folder: Folder) -> Iterator[Claim]:
+    data = [found[0] for found in folder.matching(_DATA)]
+    by_rank = [found[0] for found in folder.matching(_RANK_INDEX)]
+    if not data:
+        return
+    if by_rank and INDEX not in folder.files:
+        yield Claim("__*.metadata", "model", (*by_rank, *data), multipart=True, read=_read_ranks)
+    else:
+        yield Claim(INDEX, "model", (*([INDEX] if INDEX in folder.files else []), *data), multipart=True)
 
 
-def read(index: Region, files: Files, options: ReadOptions) -> Checkpoint:
-    path = Path(index.path)
-    builder = pytorch.new_builder(index.path, files)
-    builder.budget.limit = _work_allowed(path.parent)
-    match fields_of(unpickle.load(index, files, builder.budget)[0]):
-        case {"state_dict_metadata": dict(entries), "storage_data": dict(storage)} as content:
-            blobs, parts = _blobs(path, storage, files, builder.budget, options)
-        case _:
-            raise Corrupt(path, "it does not list tensors and where they are stored", _REMEDY)
-    paths = fields_of(content.get("planner_data"))
-    root: dict[str, Any] = {}
-    for name, entry in entries.items():
-        if type(name) is not str:
-            raise Corrupt(path, "it has a name that is not text", _REMEDY)
-        value = _tensor(name, entry, blobs, builder) if fields_of(entry) else blobs.get((name, None))
-        _place(root, name, paths.get(name), value, builder)
-    weights = find_weights(root, builder, options)
+def _read_index(file: OpenFile, options: ReadOptions) -> Checkpoint | None:
+    if not (pytorch.recognises_pickle(file.head) and b".checkpoint.metadata" in file.head[:80]):
+        return None
+    return _read([file.path], file.files, options)
+
+
+def _read_ranks(folder: Path, members: tuple[str, ...], files: Files, options: ReadOptions) -> Checkpoint:
+    indexes = {int(found[1]): folder / found[0] for found in map(_RANK_INDEX.fullmatch, members) if found}
+    writers = [int(found[1]) for found in map(_DATA.fullmatch, members) if found and found[1]]
+    require_ranks(folder, indexes, max(writers, default=0) + 1, "metadata")
+    return _read([indexes[rank] for rank in sorted(indexes)], files, options)
+
+
+def _read(indexes: Sequence[Path], files: Files, options: ReadOptions) -> Checkpoint:
+    builder = pytorch.new_builder(str(indexes[0]), files)
+    builder.budget.credit = _credit(indexes[0].parent)
+    entries: dict[str, _Listed | _Blob | None] = {}
+    places: dict[Any, Any] = {}
+    parts: dict[str, Region] = {}
+    count = limits.Budget(limits.CHUNKS, indexes[0])
+    for rank, index in enumerate(indexes):
+        match fields_of(unpickle.load(whole(index), files, builder.budget)[0]):
+            case {"state_dict_metadata": dict(listed), "storage_data": dict(storage)} as content:
+                count.spend(len(storage))
+                builder.budget.grant(_WORK_FOR_A_TENSOR * len(listed) + _WORK_FOR_A_CHUNK * len(storage))
+                blobs = _blobs(index, storage, parts, files, builder.budget, options)
+            case _:
+                raise Corrupt(index, "it does not list tensors and where they are stored", WHOLE_AGAIN)
+        for name, entry in listed.items():
+            _note(entries, name, entry, blobs, f"rank {rank}", builder)
+        places |= fields_of(content.get("planner_data"))
+    weights = _weights(entries, places, builder, options)
 
     def resolve(value: object) -> object:
         if isinstance(value, _Blob) and not value.transformed:
@@ -114,84 +145,126 @@ def read(index: Region, files: Files, options: ReadOptions) -> Checkpoint:
 
     facts, step = pytorch.describe(weights, resolve)
     facts = {"version": content.get("version"), "shards": len(parts)} | facts
-    return Checkpoint(path, "pytorch-dcp", weights.tensors, (path, *sorted(parts)), facts, step)
+    paths = (*indexes, *sorted({Path(part.path) for part in parts.values()}))
+    replicas = tuple(_replicas(weights, entries)) if len(indexes) > 1 else ()
+    return Checkpoint(indexes[0], "pytorch-dcp", weights.tensors, paths, facts, step, replicas)
 
 
-def _work_allowed(folder: Path) -> limits.Limit:
-    """.metadata grows with tensors times ranks, so the checkpoint of a large job earns more work by its size."""
-    usual = limits.PICKLE_WORK
-    earned = sum(part.lstat().st_size for part in folder.glob("*.distcp")) // _BYTES_PER_UNIT
-    return replace(usual, most=min(max(usual.most, earned), _MOST_TIMES_USUAL * usual.most))
+def _credit(folder: Path) -> int:
+    """The metadata grows with tensors times ranks. It may take more work as far as the ranks' files bear that out."""
+    data = (folder / name for name in filesystem.files_in(folder) if name.endswith(".distcp"))
+    return min(sum(map(filesystem.size_of, data)) // _BYTES_PER_UNIT, limits.DCP_EXTRA_WORK.most)
 
 
 def _blobs(
-    path: Path, storage: dict[Any, Any], files: Files, budget: limits.Budget, options: ReadOptions
-) -> tuple[dict[tuple[str, str | None], _Blob], set[Path]]:
-    """Each item's bytes, by its name and its offsets as text, and the files that hold them."""
-    blobs: dict[tuple[str, str | None], _Blob] = {}
-    parts: dict[str, Region] = {}
+    index: Path,
+    storage: dict[Any, Any],
+    parts: dict[str, Region],
+    files: Files,
+    budget: limits.Budget,
+    options: ReadOptions,
+) -> dict[tuple[str, str], _Blob]:
+    """Each item's bytes, by its name and its offsets as text. The files that hold them are added to `parts`."""
+    blobs: dict[tuple[str, str], _Blob] = {}
     last: dict[str, _Blob] = {}
     for key, value in storage.items():
         budget.spend(25)
         where, info = fields_of(key), fields_of(value)
         name, file, span = where.get("fqn"), info.get("relative_path"), sizes((info.get("offset"), info.get("length")))
         if type(name) is not str or type(file) is not str or span is None:
-            raise Corrupt(path, "its list of chunks is malformed", _REMEDY)
+            raise Corrupt(index, "its list of chunks is malformed", WHOLE_AGAIN)
         if file not in parts:
-            limits.PARTS.check(path, len(parts) + 1)
-            parts[file] = whole(member(path, file, options))
+            limits.PARTS.check(index, len(parts) + 1)
+            parts[file] = whole(member(index, file, options))
         if sum(span) > parts[file].size:
-            raise Corrupt(path, f"its part {file} is cut short", _REMEDY)
-        corner = sizes(where.get("offset"))
+            raise Corrupt(index, f"its part {file} is cut short", WHOLE_AGAIN)
         blob = _Blob(parts[file].part(*span), bool(info.get("transform_descriptors")))
-        blobs[name, None if corner is None else str(corner)] = blob
+        blobs[name, str(sizes(where.get("offset")))] = blob
         if file not in last or blob.region.offset > last[file].region.offset:
             last[file] = blob
     for file, blob in last.items():  # a copy may have its full size before it has its content
         if not any(blob.region.read(files, max(0, blob.region.size - 32), 32)) and not blob.transformed:
-            raise Corrupt(path, f"its part {file} ends in zeros", _REMEDY)
-    return blobs, {Path(part.path) for part in parts.values()}
+            raise Corrupt(index, f"its part {file} ends in zeros", WHOLE_AGAIN)
+    return blobs
 
 
-def _tensor(name: str, entry: object, blobs: dict[tuple[str, str | None], _Blob], builder: Builder) -> Tensor:
-    malformed = Corrupt(builder.path, f"the chunks of {name} do not make up the whole tensor", _REMEDY)
+def _not_whole(name: str, builder: Builder) -> Corrupt:
+    return Corrupt(builder.path, f"the chunks of {name} do not make up the whole tensor", WHOLE_AGAIN)
+
+
+def _note(
+    entries: dict[str, _Listed | _Blob | None],
+    name: object,
+    entry: object,
+    blobs: dict[tuple[str, str], _Blob],
+    rank: str,
+    builder: Builder,
+) -> None:
+    """Add what one metadata file says of one entry."""
+    if type(name) is not str:
+        raise Corrupt(builder.path, "it has a name that is not text", WHOLE_AGAIN)
     match fields_of(entry):
         case {"properties": Instance(state=(given, *_) | {"dtype": given}), "size": size, "chunks": list(chunks)}:
             dtype, shape = dtype_name(given), sizes(size)
+        case fields if not fields:  # a pickled object, such as the step
+            entries.setdefault(name, blobs.get((name, str(None))))
+            return
         case _:
-            raise malformed
+            raise _not_whole(name, builder)
     if shape is None:
-        raise malformed
+        raise _not_whole(name, builder)
+    listed = entries.setdefault(name, _Listed(dtype, shape))
+    if not isinstance(listed, _Listed) or (listed.dtype, listed.shape) != (dtype, shape):
+        raise Corrupt(builder.path, f"the ranks disagree about the shape or dtype of {name}", WHOLE_AGAIN)
     builder.budget.spend(25 + len(chunks) * (20 + 4 * len(shape)))
-    tiles: dict[str, Tile] = {}
-    transformed = False
     for chunk in map(fields_of, chunks):
         corner, extent = sizes(chunk.get("offsets")), sizes(chunk.get("sizes"))
-        if corner is None or extent is None or not len(corner) == len(extent) == len(shape):
-            raise malformed
-        if 0 in extent:
+        if extent is not None and 0 in extent:
             continue
-        blob = blobs.get((name, str(corner)))
-        if blob is None or any(first + size > most for first, size, most in zip(corner, extent, shape, strict=True)):
-            raise malformed
+        if corner is None or extent is None or (blob := blobs.get((name, str(corner)))) is None:
+            raise _not_whole(name, builder)
         if dtype in CARRIERS and blob.region.size == math.prod(extent) * CARRIERS[dtype].itemsize:
             remedy = "save it in the default serialization format"
             raise Unsupported(builder.path, "its chunks are not in torch.save's format", remedy)
-        tiles[str(corner)] = Tile(corner, extent, blob.region)
-        transformed |= blob.transformed
-    ordered = tuple(sorted(tiles.values(), key=lambda tile: tile.corner))
-    if sum(math.prod(tile.shape) for tile in ordered) != math.prod(shape):
-        raise malformed
-    if transformed or dtype not in CARRIERS or dtype.startswith("q"):
-        why = "its chunks are compressed by an extension" if transformed else f"the dtype {dtype} is not decoded"
-        return by_bytes(name, shape, dtype, why, [(tile.blob.values(OCTET), tile.blob.size) for tile in ordered])
-    return typed(name, shape, dtype, Tiled(name, shape, CARRIERS[dtype], ordered), None)
+        listed.chunks.setdefault(corner, (extent, {}))[1][rank] = blob
 
 
-def _place(root: dict[str, Any], name: str, keys: object, value: object, builder: Builder) -> None:
+def _tensor(name: str, listed: _Listed, builder: Builder) -> Tensor:
+    chunks = [(corner, shape, next(iter(blobs.values()))) for corner, (shape, blobs) in sorted(listed.chunks.items())]
+    carrier = CARRIERS.get(listed.dtype, OCTET)
+    tiles = (Tile(corner, shape, Chunk(name, blob.region, shape, carrier)) for corner, shape, blob in chunks)
+    source = assemble(builder.path, name, listed.shape, carrier, tiles)
+    if any(blob.transformed for _, _, blob in chunks):
+        why = "its chunks are compressed by an extension"
+    elif listed.dtype not in CARRIERS or listed.dtype.startswith("q"):
+        why = f"the dtype {listed.dtype} is not decoded"
+    else:
+        return typed(name, listed.shape, listed.dtype, source, None)
+    stored = [(blob.region.values(OCTET), blob.region.size) for _, _, blob in chunks]
+    return by_bytes(name, listed.shape, listed.dtype, why, stored)
+
+
+def _weights(
+    entries: dict[str, _Listed | _Blob | None], places: dict[Any, Any], builder: Builder, options: ReadOptions
+) -> Weights:
+    root: dict[str, Any] = {}
+    left_out = set()
+    for name, entry in entries.items():
+        keys = places.get(name)
+        keys = keys if isinstance(keys, tuple | list) and keys else (name,)
+        state = FLAT_OPTIMIZER_KEY.match(name) if len(keys) == 1 else None
+        if state and not (options.optimizer or options.subtree):
+            left_out.add(state[0].rstrip("."))
+            continue
+        value = _tensor(name, entry, builder) if isinstance(entry, _Listed) else entry
+        if state and isinstance(value, Tensor):
+            value = replace(value, role=Role.OPTIMIZER)
+        _place(root, name, keys, value, builder)
+    return find_weights(root, builder, options, left_out=sorted(left_out))
+
+
+def _place(root: dict[str, Any], name: str, keys: Sequence[object], value: object, builder: Builder) -> None:
     """Put a value back where it was before the planner flattened the state dict."""
-    if not isinstance(keys, tuple | list) or not keys:
-        keys = (name,)
     limits.DEPTH.check(builder.path, len(keys))
     builder.budget.spend(15 * len(keys))
     *outer, innermost = (key if type(key) is str else unpickle.key_text(key) for key in keys)
@@ -201,5 +274,21 @@ def _place(root: dict[str, Any], name: str, keys: object, value: object, builder
         if type(table) is not dict:
             break
     if type(table) is not dict or innermost in table:
-        raise Corrupt(builder.path, f"{name} has the same place as another entry", _REMEDY)
+        raise Corrupt(builder.path, f"{name} has the same place as another entry", WHOLE_AGAIN)
     table[innermost] = value
+
+
+def _replicas(weights: Weights, entries: dict[str, _Listed | _Blob | None]) -> Iterator[Copies]:
+    """Without collectives nothing removes duplicates, so a chunk that several ranks hold is saved by each."""
+    for name, saved in weights.pickled.items():
+        listed = entries[saved.name]
+        if not isinstance(listed, _Listed) or saved.undecodable or listed.dtype not in NUMBERS:
+            continue
+        for shape, blobs in listed.chunks.values():
+            if len(blobs) > 1:
+                sources = tuple(Chunk(name, blob.region, shape, NUMBERS[listed.dtype]) for blob in blobs.values())
+                # A part of a tensor is on two ranks only by its placement. A whole one may be a rank's own buffer.
+                yield Copies(name, shape != listed.shape, tuple(blobs), sources, math.prod(shape))
+
+
+FORMAT = Format(priority=1, part_names=re.compile(r".*\.distcp|(?:__\d+)?\.metadata"), claim=_claim, read=_read_index)

@@ -4,6 +4,7 @@ import io
 import math
 import re
 import struct
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -18,6 +19,8 @@ from monitor.formats.binary.conversions import Swapped, by_bytes
 from monitor.formats.binary.regions import OCTET, SAVE_AGAIN, Region, RegionFile, whole
 from monitor.formats.checkpoint import Checkpoint, ReadOptions, member
 from monitor.formats.metadata import stated_step
+from monitor.formats.claims import Claim, Folder
+from monitor.formats.registry import Format, OpenFile
 from monitor.storage.files import Files
 
 MAGIC = b"GGUF"
@@ -26,12 +29,13 @@ _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=
 _STRING, _ARRAY = 8, 9
 _PLAIN = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _PLAIN |= {"I8": "int8", "I16": "int16", "I32": "int32", "I64": "int64"}
-_SPLIT_NAME = re.compile(r"(.+)-00001-of-([0-9]{5})(\.gguf)", re.IGNORECASE)
+_PART = re.compile(r"(.+?)[-_.]\d+-of-\d+\.gguf", re.IGNORECASE)
+_FIRST_PART = re.compile(r"(.+)-00001-of-([0-9]{5})(\.gguf)", re.IGNORECASE)
 _LONGEST_TEXT = 4096
 _ALIGNMENT = 32
 
 
-class _Entry(NamedTuple):
+class _TensorInfo(NamedTuple):
     name: str
     shape: tuple[int, ...]
     code: int
@@ -54,6 +58,9 @@ class Dequantised:
         self.blocks.read(files, first * size, blocks)
         with np.errstate(all="ignore"):
             out[:] = gguf.quants.dequantize(blocks, kind)[skip : skip + len(out)]
+
+    def paths(self) -> Collection[str] | None:
+        return self.blocks.paths()
 
 
 class _Header:
@@ -107,27 +114,45 @@ class _Header:
                 self.value(kind, depth + 1)
         return None
 
-    def entry(self) -> _Entry:
+    def entry(self) -> _TensorInfo:
         name, rank = self.text(), self.number("I")
         limits.DIMENSIONS.check(self._region.path, rank)
         self.budget.spend(rank)
         shape = tuple(self.number("Q") for _ in range(rank))[::-1]
-        return _Entry(name, shape, self.number("I"), self.number("Q"))
+        return _TensorInfo(name, shape, self.number("I"), self.number("Q"))
 
 
-def read(region: Region, files: Files, options: ReadOptions) -> Checkpoint:
+def split_parts(name: str) -> list[str]:
+    """The names of all parts of a split model, given the first. Empty for any other name."""
+    if not (found := _FIRST_PART.fullmatch(name)):
+        return []
+    return [f"{found[1]}-{number:05}-of-{found[2]}{found[3]}" for number in range(1, int(found[2]) + 1)]
+
+
+def _claim(folder: Folder) -> Iterator[Claim]:
+    parts: dict[str, list[str]] = {}
+    for found in folder.matching(_PART):
+        parts.setdefault(found[1], []).append(found[0])
+    for stem, names in parts.items():
+        yield Claim(names[0], stem, tuple(names), multipart=True)
+
+
+def _read(file: OpenFile, options: ReadOptions) -> Checkpoint | None:
     """One file, or all the parts that gguf-split made, from the first."""
-    first = _read_part(region, files)
+    if not file.head.startswith(MAGIC):
+        return None
+    files = file.files
+    first = _read_part(file.region, files)
     path, count = first.path, first.metadata.get("split.count")
     if type(count) is not int or count < 2:
         return first
     if first.metadata.get("split.no"):
         raise NotWeights(path, "it is a later part of a split model", "name the first part, -00001-of-...")
-    named = _SPLIT_NAME.fullmatch(path.name)
-    if named is None or int(named[2]) != count:
+    names = split_parts(path.name)
+    if len(names) != count:
         raise Unsupported(path, f"it is the first of {count} parts, but its name is not", "restore the parts' names")
     limits.PARTS.check(path, count)
-    paths = [member(path, f"{named[1]}-{n:05}-of-{named[2]}{named[3]}", options) for n in range(1, count + 1)]
+    paths = [member(path, name, options) for name in names]
     return replace(sharded.join(path, paths, lambda part: _read_part(whole(part), files)), path=path)
 
 
@@ -179,7 +204,7 @@ def _block_type(code: int) -> tuple[str, int, int, bool] | None:
     return kind.name, values, size, True
 
 
-def _tensor(entry: _Entry, file: Region, start: int, end: int, big_endian: bool) -> Tensor:
+def _tensor(entry: _TensorInfo, file: Region, start: int, end: int, big_endian: bool) -> Tensor:
     name, shape = entry.name, entry.shape
     if entry.code > 0xFF or (known := _block_type(entry.code)) is None:
         rest = file.part(start, end - start)
@@ -196,3 +221,6 @@ def _tensor(entry: _Entry, file: Region, start: int, end: int, big_endian: bool)
         why = f"the gguf package does not dequantise {'big-endian ' if big_endian else ''}{kind}"
         return by_bytes(name, shape, kind, why, [(region.values(OCTET), region.size)])
     return Tensor(name, shape, kind, region.size, Dequantised(region.values(OCTET), entry.code))
+
+
+FORMAT = Format(suffixes=(".gguf",), claim=_claim, read=_read)

@@ -1,6 +1,5 @@
 """hf://owner/name[@revision][/file]: checkpoints on the Hugging Face Hub, fetched into its client's cache."""
 
-import json
 import posixpath
 import re
 from collections.abc import Iterator, Sequence
@@ -10,9 +9,10 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from monitor.errors import CheckpointError, Missing, Unreadable, Unsupported, import_extra
-from monitor.formats import layout, limits
+from monitor.formats import gguf, layout
 from monitor.formats.checkpoint import Checkpoint, ReadOptions
 from monitor.formats.opening import read_checkpoint
+from monitor.formats.shard_index import listed_shards
 
 _ADDRESS = re.compile(r"hf://([^/@]+/[^/@]+)(?:@(refs/pr/\d+|[^/]+))?(?:/(.*))?")
 _USUAL_FILES = (
@@ -56,7 +56,7 @@ def open_address(text: str, options: ReadOptions | None = None) -> Checkpoint:
 def fetch_weights(text: str) -> Path:
     """The checkpoint's file or index in the cache, with all of its parts beside it."""
     address = _parse(text)
-    if layout.may_be_part(posixpath.basename(address.inner)):
+    if _is_file(address.inner):
         names, absent = [address.inner], f"the repository has no file {address.inner}"
     else:
         names = [posixpath.join(address.inner, name) for name in _USUAL_FILES]
@@ -68,6 +68,9 @@ def fetch_weights(text: str) -> Path:
         for shard in _shards(path):
             part = posixpath.join(posixpath.dirname(name), shard)
             _first_of(pinned, [part], f"the repository lacks the shard {part}")
+    elif parts := gguf.split_parts(name):
+        for part in parts[1:]:
+            _first_of(pinned, [part], f"the repository lacks the part {part}")
     elif name.endswith(".onnx"):
         # Most ONNX files have no such part. Where one is needed and absent, the reader says so.
         with suppress(Missing, DownloadFailed):
@@ -79,7 +82,7 @@ def fetch_files(text: str, patterns: Sequence[str], beside: Path | None = None) 
     """The address's folder in the cache, with the files that match. `beside` is what `fetch_weights` gave."""
     address = _parse(text)
     folder = address.inner
-    if layout.may_be_part(posixpath.basename(folder)):
+    if _is_file(folder):
         folder = posixpath.dirname(folder)
     revision = beside.parents[len(Path(folder).parts)].name if beside else address.revision
     client = import_extra("huggingface_hub", "hub", text)
@@ -99,12 +102,16 @@ def _parse(text: str) -> _Address:
 def _shards(index: Path) -> list[str]:
     """The files that an index names. What is wrong with the index or a name is left for its reader to say."""
     try:
-        if index.stat().st_size > limits.HEADER_BYTES.most:
-            return []
-        names = set(json.loads(index.read_bytes())["weight_map"].values())
-        return sorted(name for name in names if name.isprintable() and not {"", ".."} & set(name.split("/")))
-    except (OSError, ValueError, RecursionError, LookupError, TypeError, AttributeError):
+        names = listed_shards(index)
+    except CheckpointError:
         return []
+    return sorted(name for name in names if name.isprintable() and not {"", ".."} & set(name.split("/")))
+
+
+def _is_file(inner: str) -> bool:
+    """A name without an extension, such as checkpoint-500, is taken for a folder."""
+    name = posixpath.basename(inner)
+    return "." in name and layout.may_be_part(name)
 
 
 def _first_of(address: _Address, names: Sequence[str], absent: str) -> tuple[str, Path]:

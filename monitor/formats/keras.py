@@ -5,7 +5,7 @@ h5py is given a file object, so it neither locks the file nor can open another.
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from monitor.diff.roles import Role
 from monitor.diff.tensor import Array, Source, Tensor
 from monitor.errors import Corrupt, NotWeights, Unsupported, import_extra
 from monitor.formats import limits
@@ -21,9 +22,10 @@ from monitor.formats.binary.archive import Archive
 from monitor.formats.binary.conversions import by_bytes, is_number, native
 from monitor.formats.binary.regions import OCTET, SAVE_AGAIN, Region, RegionFile
 from monitor.formats.checkpoint import Checkpoint, ReadOptions
+from monitor.formats.registry import Format, OpenFile
 from monitor.storage.files import Files
 
-MAGIC = b"\x89HDF\r\n\x1a\n"
+_MAGIC = b"\x89HDF\r\n\x1a\n"
 
 _WEIGHTS = "model.weights.h5"
 _TRAINING_STATE = re.compile(r"^(?:_?metrics|optimizer|optimizer_weights)/|(?<![a-z])optimizer/vars/")
@@ -82,18 +84,27 @@ class Chunked:
                 values = np.asarray(dataset[place])
                 box[...] = values.view(self.dtype) if values.dtype.kind == "V" else values
 
+    def paths(self) -> Collection[str] | None:
+        return (self.file.path,)
 
-def recognises_zip(archive: Archive) -> bool:
+
+def _read(file: OpenFile, options: ReadOptions) -> Checkpoint | None:
+    if file.is_zip and _is_keras_zip(file.zip):
+        return _read_zip(file.zip, options)
+    return _read_hdf5(file.region, options) if file.head.startswith(_MAGIC) else None
+
+
+def _is_keras_zip(archive: Archive) -> bool:
     return _WEIGHTS in archive.members or {"metadata.json", "config.json"} <= archive.members.keys()
 
 
-def read_zip(archive: Archive, options: ReadOptions) -> Checkpoint:
+def _read_zip(archive: Archive, options: ReadOptions) -> Checkpoint:
     path = archive.whole.path
     if _WEIGHTS not in archive.members:
         if any(name.startswith("model.weights.") for name in archive.members):
             raise Unsupported(path, f"its weights are not in {_WEIGHTS}", "save it in the default weights format")
         raise Corrupt(path, f"its save failed or is unfinished (the zip lacks {_WEIGHTS})", SAVE_AGAIN)
-    checkpoint = read(archive.structure(_WEIGHTS), options)
+    checkpoint = _read_hdf5(archive.structure(_WEIGHTS), options)
     facts = None
     if "metadata.json" in archive.members:
         facts = jsontext.load(archive.region("metadata.json"), archive.files, "its metadata.json")
@@ -102,7 +113,7 @@ def read_zip(archive: Archive, options: ReadOptions) -> Checkpoint:
     )
 
 
-def read(region: Region, options: ReadOptions) -> Checkpoint:
+def _read_hdf5(region: Region, options: ReadOptions) -> Checkpoint:
     path = Path(region.path)
     with _damage_reported(region.path), closing(_Opened(region)) as opened:
         file = opened.file
@@ -112,7 +123,10 @@ def read(region: Region, options: ReadOptions) -> Checkpoint:
         is_older = "layer_names" in file.attrs or "model_weights" in file
         if not (is_older or "vars" in file or any(map(_VARIABLE.search, tensors))):
             raise NotWeights(path, "it is HDF5, but not Keras weights", "name the file with the model's weights")
-    state = set() if options.optimizer else set(filter(_TRAINING_STATE.search, tensors))
+    state = set(filter(_TRAINING_STATE.search, tensors))
+    if options.optimizer:
+        tensors |= {name: replace(tensors[name], role=Role.OPTIMIZER) for name in state}
+        state = set()
     facts = {"left_out": sorted({name.partition("/")[0] for name in state})} if state else {}
     return Checkpoint(path, "keras-h5", {name: t for name, t in tensors.items() if name not in state}, (path,), facts)
 
@@ -170,3 +184,6 @@ def _tensor(h5py: Any, dataset: Any, path: bytes, name: str, file: Region) -> Te
             return Tensor(name, shape, dtype.name, size, None, "it is compressed with a filter that we do not run")
         source = Chunked(file, path, shape, np.dtype("bfloat16" if is_bfloat16 else dtype.name))
     return Tensor(name, shape, source.dtype.name, size, source)
+
+
+FORMAT = Format(suffixes=(".keras", ".h5", ".hdf5"), read=_read)

@@ -1,120 +1,114 @@
-"""Which files of a folder make up which checkpoints, judged by their names and times alone."""
+"""Which files of a folder make up which checkpoints. The formats make the claims; this settles between them."""
 
 import re
-from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
 
-_SUFFIX = re.compile(
-    r"(?:\.weights|\.ckpt|\.pth|\.pt)?\.(?:safetensors|pth\.tar|pt\.tar|pt|pth|bin|ckpt|npz|npy|onnx|keras|h5|hdf5|gguf)$",
-    re.IGNORECASE,
+from monitor.formats.claims import STANDARD_STEMS, Claim, Folder
+from monitor.formats.registry import all_formats
+
+NOT_A_CHECKPOINT_NAME = "not a checkpoint's file name"
+TRAINING_STATE = "optimizer, scheduler or other training state"
+
+_STATE_WORDS = (
+    r"optimi[sz]ers?|optim|opt_states?|(?:lr_?)?scheduler|(?:grad_?)?scaler|rng|random_states?|training_args"
+    r"|trainer_state|data_?loader|extra_state|replay_buffer"
 )
-_INDEX = re.compile(r"(.+)\.(safetensors|bin|pt|pth)\.index(\.\w+)?\.json$", re.IGNORECASE)
-_SHARD = re.compile(r"(.+?)[-_.]\d+-of-\d+\.(safetensors|bin|pt|pth|gguf)$", re.IGNORECASE)
-_NOT_WEIGHTS = re.compile(
-    r"(?<![a-z])(?:optimi[sz]ers?|optim|opt_states?|(?:lr_?)?scheduler|(?:grad_?)?scaler|rng|random_states?"
-    r"|training_args|trainer_state|sampler|data_?loader|tokenizer|custom_checkpoint|extra_state|replay_buffer)(?![a-z])",
-    re.IGNORECASE,
-)
+# Some models are called this too.
+_STATE_OR_MODEL_WORDS = r"sampler|tokenizer|custom_checkpoint"
+_HINTS_AT_STATE = re.compile(rf"(?<![a-z])(?:{_STATE_WORDS}|{_STATE_OR_MODEL_WORDS})(?![a-z])", re.IGNORECASE)
+_FILLER_WORDS = r"states?|dict|step|epoch|iter|world|size|rank|zero|distrib|expp|[pm]p|bf|fp|last|best|[\W\d_]"
+_ONLY_STATE_WORDS = re.compile(rf"(?:{_STATE_WORDS}|{_FILLER_WORDS})++", re.IGNORECASE)
 # The same words, where they describe a model: model_with_optimizer, optimizer=adam.
-_DESCRIBES = re.compile(
+_DESCRIBES_MODEL = re.compile(
     r"(?<![a-z])(?:with|and|no|without|wo)[-_ ]opt|(?:optim[a-z]*|scheduler|sampler)(?:=|[-_](?:adam|sgd|cos|lin))",
     re.IGNORECASE,
 )
-DCP_INDEX = ".metadata"
-TRAINING_STATE = "optimizer, scheduler or other training state"
-
-# Names that libraries give to a folder's one model, the preferred first.
-STANDARD_STEMS = ("model", "pytorch_model", "adapter_model", "diffusion_pytorch_model", "tf_model")
+# Flax, Ray and many scripts save without an extension.
+_WITHOUT_EXTENSION = re.compile(r"(?:checkpoint|ckpt|model|weights|params|snapshot|epoch|step)(?:[-_]?[a-z]*[-_]?\d+)?")
 
 
-@dataclass(frozen=True, slots=True)
-class Entry:
-    """One checkpoint in a folder."""
+@cache
+def _suffix(ambiguous: bool) -> re.Pattern[str]:
+    suffixes = [s for format in all_formats() for s in (format.ambiguous_suffixes if ambiguous else format.suffixes)]
+    return re.compile(rf"(?:\.weights|\.ckpt|\.pth|\.pt)?(?:{'|'.join(map(re.escape, suffixes))})$", re.IGNORECASE)
 
-    name: str
-    """The file to open. For shards it is the index, which may not be there yet."""
-    stem: str
-    members: tuple[str, ...]
-    multipart: bool = False
 
-    @property
-    def owns_folder(self) -> bool:
-        """Whether libraries load it by its folder's name."""
-        if self.stem == "model":
-            return self.multipart or self.name.lower().endswith(".safetensors")
-        return self.stem in STANDARD_STEMS
+@cache
+def _part_names() -> re.Pattern[str]:
+    patterns = [format.part_names.pattern for format in all_formats() if format.part_names]
+    return re.compile("|".join([*patterns, _WITHOUT_EXTENSION.pattern]), re.IGNORECASE)
 
 
 def stem_of(name: str) -> str | None:
-    """A checkpoint file's name without its extension. None for other files."""
-    found = _SUFFIX.search(name)
-    return name[: found.start()] if found else None
+    """The name without its extension, if that is a checkpoint's or may be one. None for other files."""
+    if found := _suffix(False).search(name) or _suffix(True).search(name):
+        return name[: found.start()]
+    return name if _WITHOUT_EXTENSION.fullmatch(name.lower()) else None
 
 
 def may_be_part(name: str) -> bool:
-    return bool(_SUFFIX.search(name) or _INDEX.match(name)) or name == DCP_INDEX or _is_data(name)
+    """Whether a file of this name can be a checkpoint or belong to one."""
+    return bool(_suffix(False).search(name) or _suffix(True).search(name) or _part_names().fullmatch(name))
 
 
-def _is_data(name: str) -> bool:
-    return name.endswith((".distcp", ".data", ".onnx_data"))
+def is_inner_folder(path: Path) -> bool:
+    """Whether a folder belongs to a checkpoint in its parent."""
+    return any(format.is_inner_folder(path) for format in all_formats() if format.is_inner_folder)
 
 
-def is_training_state(stem: str) -> bool:
-    return bool(_NOT_WEIGHTS.search(stem)) and not _DESCRIBES.search(stem)
+def hints_at_training_state(stem: str) -> bool:
+    return bool(_HINTS_AT_STATE.search(stem)) and not _DESCRIBES_MODEL.search(stem)
 
 
-def arrange(modified: Mapping[str, int]) -> tuple[list[Entry], dict[str, str]]:
-    """From each file's name and modification time: the checkpoints, and why each other file is none."""
-    entries: list[Entry] = []
+def doubt_about(claim: Claim) -> str | None:
+    """What its name suggests that it is in place of a checkpoint. Its content has the last word."""
+    if hints_at_training_state(claim.stem):
+        return TRAINING_STATE
+    if claim.multipart or claim.read or _suffix(False).search(claim.entry):
+        return None
+    return "its content shows no weights"
+
+
+def is_plainly_training_state(stem: str) -> bool:
+    """Whether it is named as trainers name the state that they save beside a model: optimizer.pt, rng_state_3.pth."""
+    return hints_at_training_state(stem) and _ONLY_STATE_WORDS.fullmatch(stem) is not None
+
+
+def arrange(folder: Folder) -> tuple[list[Claim], dict[str, str]]:
+    """The checkpoints in a folder, and why each other file or claimed subfolder is none."""
+    modified, claims = folder.files, []
+    rest = Folder(folder.path, dict(modified), list(folder.subfolders), folder.memory)
+    for format in all_formats():
+        for claim in list(format.claim(rest)) if format.claim else ():
+            claims.append(claim)
+            for name in claim.members:
+                rest.files.pop(name, None)
+            if claim.subfolders:
+                rest.subfolders = sorted(set(rest.subfolders).difference(claim.subfolders))
     skipped: dict[str, str] = {}
-    sets: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
-    indexes: dict[tuple[str, str], str] = {}
-    for name in sorted(modified):
-        if found := _INDEX.match(name):
-            indexes[found[1] + (found[3] or ""), found[2]] = name
-        elif found := _SHARD.match(name):
-            sets[found[1], found[2]].append(name)
-        elif (stem := stem_of(name)) is not None:
-            data = [part for part in (f"{name}.data", f"{name}_data", f"{stem}.data") if part in modified]
-            entries.append(Entry(name, stem, (name, *data)))
+    for name in sorted(rest.files):
+        if (stem := stem_of(name)) is None:
+            skipped[name] = NOT_A_CHECKPOINT_NAME
         else:
-            skipped[name] = "not a checkpoint's file name"
-    for stem, suffix in sorted(sets.keys() | indexes.keys()):
-        index, shards = indexes.get((stem, suffix)), sets[stem, suffix]
-        if index and not shards and (single := f"{stem}.{suffix}") in modified:
-            skipped[index] = f"a stale index; {single} has replaced its shards"
-            continue
-        if index and not shards:
-            # Shards with names of their own: only the index can say which, so all of its type count.
-            shards = [entry.name for entry in entries if entry.name.endswith(f".{suffix}") and not entry.multipart]
-            shards = [name for name in shards if not is_training_state(name)]
-            entries = [entry for entry in entries if entry.name not in shards]
-        if suffix.lower() == "gguf":  # its first part is its index
-            entries.append(Entry(shards[0], stem, tuple(shards), multipart=True))
-            continue
-        members = (*([index] if index else []), *shards)
-        entries.append(Entry(index or f"{stem}.{suffix}.index.json", stem, members, multipart=True))
-    if chunks := [name for name in skipped if name.endswith(".distcp")]:
-        members = (*([DCP_INDEX] if DCP_INDEX in modified else []), *chunks)
-        entries.append(Entry(DCP_INDEX, "model", members, multipart=True))
+            claims.append(Claim(name, stem, (name,)))
+    folder.subfolders = rest.subfolders
 
-    chosen = _one_per_model(entries, modified)
-    for entry in entries:
-        reason = TRAINING_STATE if is_training_state(entry.stem) else None
-        if reason is None and entry.owns_folder and entry is not chosen:
-            reason = f"another form of the model in {chosen.name}" if chosen else None
-        for name in entry.members:
-            if reason:
-                skipped[name] = reason
-            else:
-                skipped.pop(name, None)
-    return [entry for entry in entries if entry.members[0] not in skipped], skipped
+    models = [claim for claim in claims if claim.owns_folder and not claim.skip_reason]
+    chosen = min(models, key=lambda claim: _preference(claim, modified), default=None)
+    kept = []
+    for claim in claims:
+        reason = claim.skip_reason
+        if not reason and chosen and claim.owns_folder and claim is not chosen:
+            reason = f"another form of the model in {chosen.entry}"
+        if reason:
+            skipped |= dict.fromkeys(claim.subfolders or claim.members, reason)
+        else:
+            kept.append(claim)
+    return kept, skipped
 
 
-def _one_per_model(entries: list[Entry], modified: Mapping[str, int]) -> Entry | None:
-    def preference(entry: Entry) -> tuple[bool, int, int]:
-        newest = max(modified[name] for name in entry.members)
-        return ".safetensors" not in entry.name, STANDARD_STEMS.index(entry.stem), -newest
-
-    return min((entry for entry in entries if entry.owns_folder), key=preference, default=None)
+def _preference(claim: Claim, modified: dict[str, int]) -> tuple[bool, bool, int, int]:
+    """Of several forms of a folder's model, the one that libraries load first, and then the newest."""
+    newest = max((modified.get(name, 0) for name in claim.members), default=0)
+    return claim.unread is not None, ".safetensors" not in claim.entry, STANDARD_STEMS.index(claim.stem), -newest

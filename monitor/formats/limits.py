@@ -1,6 +1,6 @@
 """Bounds on what a file may ask of us. Files come from clients that we do not trust.
 
-Each is set so that the refusal takes under 5 s and 400 MiB. docs/formats.md lists them.
+Each is set so that refusing junk takes under 5 s and 400 MiB. docs/formats.md lists them.
 """
 
 import math
@@ -30,11 +30,23 @@ class Budget:
     limit: Limit
     path: str | PathLike[str]
     spent: int = 0
+    credit: int = 0
+    """How much may be earned beyond the limit. Only well-formed tensors earn, so junk is refused as soon as ever."""
 
     def spend(self, amount: int) -> None:
         self.spent += amount
         if self.spent > self.limit.most:
             self.limit.check(self.path, self.spent)
+
+    def grant(self, amount: int) -> None:
+        """Allow for work that is still to come."""
+        amount = min(amount, self.credit)
+        self.credit -= amount
+        self.spent -= amount
+
+    def refund(self, amount: int) -> None:
+        """Take back work that has proved useful. Unlike a grant, it cannot be saved up."""
+        self.grant(min(amount, max(self.spent, 0)))
 
 
 HEADER_BYTES = Limit("header size in bytes", 100_000_000)
@@ -48,6 +60,9 @@ PARTS = Limit("files in a checkpoint", 20_000)
 ZIP_MEMBERS = Limit("members of a zip", 300_000)
 # A unit stands for about 20 bytes of memory or 0.2 microseconds, whichever is more.
 PICKLE_WORK = Limit("pickle size and work, in units", 11_600_000)
+PICKLE_EXTRA_WORK = Limit("further units that a file earns with its tensors", 80_000_000)
+DCP_EXTRA_WORK = Limit("further units that DCP metadata earns with its chunks", 600_000_000)
+CHUNKS = Limit("shards of tensors, over all ranks", 2_000_000)
 DEFLATED_STRUCTURE = Limit("decompressed size of a pickle or HDF5 file, in bytes", 512 << 20)
 REORDERED_BYTES = Limit("bytes of an encoded tensor that is not in row order", 2 << 30)
 NPY_HEADER_BYTES = Limit("size of an array header in bytes", 10_000)
@@ -55,6 +70,7 @@ NPY_WORK = Limit("work on the array headers of an npz, in units", 1_600_000)
 HEADER_FIELDS = Limit("fields in an ONNX or GGUF header", 1_200_000)
 HDF5_OBJECTS = Limit("groups and datasets in an HDF5 file", 20_000)
 HDF5_CHUNK_BYTES = Limit("bytes of an HDF5 chunk", 128 << 20)
+ZARR_CHUNK_BYTES = Limit("bytes of an Orbax chunk", 8 << 30)
 
 _FREE_BYTES, _RATIO = 4 << 30, 100
 

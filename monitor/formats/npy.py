@@ -21,6 +21,7 @@ from monitor.formats.binary.conversions import by_bytes, is_number, native
 from monitor.formats.binary.regions import OCTET, SAVE_AGAIN, Region
 from monitor.formats.binary.strided import Shape
 from monitor.formats.checkpoint import Checkpoint, ReadOptions
+from monitor.formats.registry import Format, OpenFile
 from monitor.storage.files import Files
 from monitor.util.text import counted
 
@@ -85,17 +86,19 @@ def array(name: str, region: Region, dtype: np.dtype[Any], shape: Shape, strides
     return Tensor(name, shape, dtype.name, region.size, source)
 
 
-def recognises_zip(archive: Archive) -> bool:
-    return any(name.endswith(".npy") for name in archive.members)
+def _read(file: OpenFile, options: ReadOptions) -> Checkpoint | None:
+    if file.is_zip and any(name.endswith(".npy") for name in file.zip.members):
+        return _read_npz(file.zip, options)
+    return _read_npy(file.region, file.files, options) if file.head.startswith(MAGIC) else None
 
 
-def read_npy(region: Region, files: Files, options: ReadOptions) -> Checkpoint:
+def _read_npy(region: Region, files: Files, options: ReadOptions) -> Checkpoint:
     path = Path(region.path)
     tensors = {"arr_0": _Reader(region.path, files).tensor("arr_0", region)}
     return Checkpoint(path, "npy", _named(path, tensors, options.array_names), (path,))
 
 
-def read_npz(archive: Archive, options: ReadOptions) -> Checkpoint:
+def _read_npz(archive: Archive, options: ReadOptions) -> Checkpoint:
     path = Path(archive.whole.path)
     reader = _Reader(archive.whole.path, archive.files)
     # macOS adds a twin of each file when it zips a folder.
@@ -120,3 +123,7 @@ def _named(path: Path, tensors: dict[str, Tensor], names: tuple[str, ...]) -> di
     if len(table := {tensor.name: tensor for tensor in renamed}) < len(renamed):
         raise Unsupported(path, "two of its arrays would get the same name", "give each array its own name")
     return table
+
+
+# Other zips may hold an .npy among their members, so their formats are asked first.
+FORMAT = Format(priority=-1, suffixes=(".npz", ".npy"), read=_read)

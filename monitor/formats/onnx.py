@@ -22,10 +22,13 @@ from monitor.formats.binary.protobuf import Field, Varints, Wire
 from monitor.formats.binary.regions import OCTET, SAVE_AGAIN, Region, whole
 from monitor.formats.checkpoint import Checkpoint, ReadOptions, member
 from monitor.formats.metadata import stated_step
+from monitor.formats.claims import Claim, Folder
+from monitor.formats.registry import Format, OpenFile
 from monitor.storage.files import Files
 
 # ir_version, then the tag of another of the model's fields.
 _START = re.compile(rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a\x42\x72]")
+_MODEL_NAME = re.compile(r"(.*?)(?:\.weights|\.ckpt|\.pth|\.pt)?\.onnx", re.IGNORECASE)
 _NARROW = re.compile(r"(?:u?int|float)([246])(?:_|$)")
 _TYPED_FIELDS = ("float_data", "double_data", "int32_data", "int64_data", "uint64_data", "string_data")
 _EXTERNAL = 1
@@ -36,13 +39,19 @@ Found = tuple[str, Tensor]
 """A tensor and the way to its graph, which tells it from a namesake in another subgraph."""
 
 
-def recognises(head: bytes) -> bool:
-    return _START.match(head) is not None
+def _claim(folder: Folder) -> Iterator[Claim]:
+    """A model's external data has one of three usual names."""
+    for found in folder.matching(_MODEL_NAME):
+        name, stem = found[0], found[1]
+        if data := [part for part in (f"{name}.data", f"{name}_data", f"{stem}.data") if part in folder.files]:
+            yield Claim(name, stem, (name, *data))
 
 
-def read(region: Region, files: Files, options: ReadOptions) -> Checkpoint:
-    path = Path(region.path)
-    reader = _Reader(Wire(region, files), options)
+def _read(file: OpenFile, options: ReadOptions) -> Checkpoint | None:
+    if not _START.match(file.head):
+        return None
+    path, region = file.path, file.region
+    reader = _Reader(Wire(region, file.files), options)
     model = reader.message("ModelProto", Field(0, 0, region.size, None))
     facts = reader.facts(model)
     # The opsets follow the graph, so a file that was cut just there is still a sound message.
@@ -227,3 +236,7 @@ class _Reader:
         if offset + length > part.size:
             raise Corrupt(self._path, f"its part {location} is cut short", "finish the save or the copy")
         return part.part(offset, length or part.size - offset)
+
+
+# Its first bytes are no strong sign, so it is asked last.
+FORMAT = Format(priority=-1, suffixes=(".onnx",), part_names=re.compile(r".*\.(?:onnx_)?data"), claim=_claim, read=_read)

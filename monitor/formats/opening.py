@@ -1,104 +1,119 @@
 """From a path to the reader for its content."""
 
-import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from monitor.errors import CheckpointError, Corrupt, NotWeights, Unsupported, from_os_error
-from monitor.formats import dcp, gguf, keras, layout, limits, npy, onnx, pytorch, safetensors, sharded, unrecognized
-from monitor.formats.binary import archive
-from monitor.formats.binary.regions import SAVE_AGAIN, Region, whole
+from monitor.errors import CheckpointError, Corrupt, Unsupported, from_os_error
+from monitor.formats import filesystem, layout, limits, unrecognized
+from monitor.formats.binary.regions import SAVE_AGAIN
 from monitor.formats.checkpoint import Checkpoint, ReadOptions, confined
+from monitor.formats.claims import Claim, Folder
 from monitor.formats.metadata import plain
-from monitor.formats.selection import select
+from monitor.formats.registry import OpenFile, all_formats
+from monitor.formats.selection import is_wanted, remapped, select
 from monitor.storage.files import Files
 from monitor.util.text import some_of
 
-_HEAD_BYTES = 4096
+_LAYER_PARAMETER = re.compile(r"(?:^|[./_])(?:weight|bias|kernel|embedding)$")
+_OPTIMIZER_SLOT = re.compile(r"exp_avg|momentum|(?:^|[./])(?:state|opt_state|optimizer|[mv]|[mn]u)[./]")
 
 
 def read_checkpoint(path: Path, options: ReadOptions | None = None) -> Checkpoint:
     """Open a checkpoint's file, index or folder. Raises only CheckpointError."""
     options = options or ReadOptions()
-    try:
+    with _as_checkpoint_errors(path):
         checkpoint = read_unguarded(path, options)
+    renamed = (replace(copies, name=remapped(copies.name, options.remap)) for copies in checkpoint.replicas)
+    replicas = tuple(copies for copies in renamed if is_wanted(copies.name, options))
+    return replace(select(checkpoint, options), replicas=replicas)
+
+
+def read_unguarded(path: Path, options: ReadOptions) -> Checkpoint:
+    """Fuzzing starts here, where a reader's oversight still shows as the exception that it is."""
+    with Files() as files:
+        if filesystem.is_folder(confined(path, options)):
+            checkpoint = _read_claim(path, _only_claim(path), files, options)
+        elif claim := _claim_named(path):
+            checkpoint = _read_claim(path.parent, claim, files, options)
+        else:
+            checkpoint = read_file(path, files, options)
+    limits.check_tensors(path, checkpoint.tensors.values(), sum(map(filesystem.size_of, checkpoint.files)))
+    return replace(checkpoint, path=path, metadata=plain(checkpoint.metadata))
+
+
+def read_file(path: Path, files: Files, options: ReadOptions) -> Checkpoint:
+    """Open one file with the first format that recognises its content."""
+    file = OpenFile(path, files)
+    for format in all_formats():
+        if format.read and (checkpoint := format.read(file, options)) is not None:
+            return checkpoint
+    raise unrecognized.refusal(file)
+
+
+def holds_weights(path: Path) -> bool:
+    """Whether a file with a doubtful name is clearly a model. Raises CheckpointError while that cannot be told."""
+    try:
+        with _as_checkpoint_errors(path), Files() as files:
+            checkpoint = read_file(path, files, ReadOptions())
+    except Unsupported:
+        return False
+    if checkpoint.metadata.get("weights_under"):
+        return bool(checkpoint.tensors)
+    return any(_LAYER_PARAMETER.search(name) and not _OPTIMIZER_SLOT.search(name) for name in checkpoint.tensors)
+
+
+@contextmanager
+def _as_checkpoint_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
     except CheckpointError:
         raise
     except OSError as error:
         raise from_os_error(error.filename or path, error) from error
     except Exception as error:  # damage that no reader foresaw must not stop a daemon
         raise Corrupt(path, f"its structure is damaged ({type(error).__name__})", SAVE_AGAIN) from error
-    return select(checkpoint, options)
 
 
-def read_unguarded(path: Path, options: ReadOptions) -> Checkpoint:
-    """Fuzzing starts here, where a reader's oversight still shows as the exception that it is."""
-    entry = confined(_entry_of(confined(path, options)) if path.is_dir() else path, options)
-    with Files() as files:
-        region = whole(entry)
-        if (
-            entry.suffix.lower() == ".json"
-            and region.read(files, 0, _HEAD_BYTES).lstrip(b"\xef\xbb\xbf \t\r\n")[:1] == b"{"
-        ):
-            flat = replace(options, subtree=None)
-            checkpoint = sharded.read(region, files, options, lambda shard: _read_shard(shard, files, flat))
-        else:
-            checkpoint = _read_file(region, files, options)
-    stored = sum(file.stat().st_size for file in checkpoint.files)
-    limits.check_tensors(entry, checkpoint.tensors.values(), stored)
-    return replace(checkpoint, path=path, metadata=plain(checkpoint.metadata))
+def _claims_in(path: Path) -> list[Claim]:
+    return layout.arrange(Folder(path, *filesystem.list_folder(path)))[0]
 
 
-def _entry_of(folder: Path) -> Path:
-    with os.scandir(folder) as listing:
-        entries, _ = layout.arrange({item.name: item.stat().st_mtime_ns for item in listing if item.is_file()})
-    entries = [entry for entry in entries if entry.owns_folder] or entries
-    if not entries:
+def _claim_named(path: Path) -> Claim | None:
+    """The set of files that a name stands for, if no file has that name."""
+    if filesystem.exists(path) or not filesystem.exists(path.parent):
+        return None
+    return next((claim for claim in _claims_in(path.parent) if claim.entry == path.name), None)
+
+
+def _only_claim(folder: Path) -> Claim:
+    """The checkpoint that is meant by a folder's name."""
+    found = _claims_in(folder)
+    readable = [claim for claim in found if not claim.unread]
+    claims = (
+        [claim for claim in found if claim.owns_folder]
+        or [claim for claim in readable if not layout.doubt_about(claim)]
+        or [claim for claim in readable if not claim.read and holds_weights(folder / claim.entry)]
+        or [claim for claim in found if claim.unread]
+    )
+    if not claims:
         raise Unsupported(folder, "the folder holds no checkpoint", "name a checkpoint's file or its own folder")
-    if len(entries) > 1:
-        names = some_of([entry.name for entry in entries])
+    if len(claims) > 1:
+        names = some_of([claim.entry for claim in claims])
         raise Unsupported(folder, f"the folder holds several checkpoints ({names})", "name one of them")
-    if entries[0].name not in entries[0].members:
-        raise Corrupt(folder, f"its shards lack their index, {entries[0].name}", "finish the save or the copy")
-    return folder / entries[0].name
+    return claims[0]
 
 
-def _read_shard(path: Path, files: Files, options: ReadOptions) -> Checkpoint:
-    shard = _read_file(whole(path), files, options)
-    if shard.files != (path,):
-        raise Unsupported(path, "it has parts of its own", "name it directly")
-    return shard
-
-
-def _read_file(region: Region, files: Files, options: ReadOptions) -> Checkpoint:
-    head = region.read(files, 0, _HEAD_BYTES)
-    if head.startswith(archive.MAGICS):
-        return _read_zip(archive.open_archive(region, files), options)
-    if head.startswith(npy.MAGIC):
-        return npy.read_npy(region, files, options)
-    if head.startswith(keras.MAGIC):
-        return keras.read(region, options)
-    if head.startswith(gguf.MAGIC):
-        return gguf.read(region, files, options)
-    if safetensors.recognises(head):
-        return safetensors.read(region, files, options)
-    if dcp.recognises(head):
-        return dcp.read(region, files, options)
-    if pytorch.recognises_pickle(head):
-        return pytorch.read_pickles(region, files, options)
-    if onnx.recognises(head):
-        return onnx.read(region, files, options)
-    raise unrecognized.refusal(Path(region.path), head)
-
-
-def _read_zip(zipped: archive.Archive, options: ReadOptions) -> Checkpoint:
-    if pytorch.recognises_zip(zipped):
-        return pytorch.read_zip(zipped, options)
-    if keras.recognises_zip(zipped):
-        return keras.read_zip(zipped, options)
-    if npy.recognises_zip(zipped):
-        return npy.read_npz(zipped, options)
-    if not zipped.members:
-        raise Corrupt(zipped.whole.path, "the zip is empty, so its save failed or is unfinished", SAVE_AGAIN)
-    cause = f"it is a zip of other files ({some_of(list(zipped.members))})"
-    raise NotWeights(zipped.whole.path, cause, "unpack it and name the file with the model's weights")
+def _read_claim(folder: Path, claim: Claim, files: Files, options: ReadOptions) -> Checkpoint:
+    if claim.unread:
+        raise claim.unread.refusal(folder)
+    if claim.read:
+        limits.PARTS.check(folder, len(claim.members))
+        for name in claim.members:
+            confined(folder / name, options)
+        return claim.read(folder, claim.members, files, options)
+    if claim.entry not in claim.members:
+        raise Corrupt(folder, f"its shards lack their index, {claim.entry}", "finish the save or the copy")
+    return read_file(confined(folder / claim.entry, options), files, options)

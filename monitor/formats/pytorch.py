@@ -1,13 +1,14 @@
 """What `torch.save` writes, as a zip or as the legacy run of pickles, and plain pickles. torch is not needed."""
 
 import re
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from monitor.errors import Corrupt, NotWeights, Unsupported
-from monitor.formats import limits, metadata, npy
+from monitor.formats import limits, metadata, npy, unrecognized
 from monitor.formats.binary.archive import Archive
 from monitor.formats.binary.regions import SAVE_AGAIN, Region
 from monitor.formats.checkpoint import Checkpoint, ReadOptions
@@ -16,10 +17,12 @@ from monitor.formats.torch.pickled_tensors import CARRIERS, STORAGE_DTYPES, Buil
 from monitor.formats.torch.tree import fields_of
 from monitor.formats.torch.unpickle import Blob, Global, Instance
 from monitor.formats.torch.weights import Weights, find_weights
+from monitor.formats.registry import Format, OpenFile, all_formats
 from monitor.storage.files import Files
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _PICKLE = re.compile(rb"\x80(?:[\x02\x03][\x8a}\](c]|[\x04\x05][\x95}\]])")
+_WORK_FOR_A_TENSOR, _UNITS_PER_BYTE = 500, 4
 _RECORDS = ("data.pkl", "version", ".data/version", ".data/serialization_id")
 
 
@@ -27,21 +30,76 @@ def recognises_pickle(head: bytes) -> bool:
     return _PICKLE.match(head) is not None
 
 
-def recognises_zip(archive: Archive) -> bool:
-    return any(name.partition("/")[2] in _RECORDS for name in archive.members)
+@dataclass(frozen=True, slots=True)
+class TorchFile:
+    """The content of a file as plain data, before it is decided which of its tensors are the weights."""
+
+    path: Path
+    format: str
+    content: object
+    builder: Builder
+    files: Files
+    _weights: dict[ReadOptions, Weights] = field(default_factory=dict, init=False)
+
+    def weights(self, options: ReadOptions) -> Weights:
+        """Raises NotWeights."""
+        if options not in self._weights:
+            try:
+                self._weights[options] = find_weights(self.content, self.builder, options)
+            except NotWeights:
+                self._refuse_flower_objects()
+                raise
+        return self._weights[options]
+
+    def checkpoint(self, options: ReadOptions) -> Checkpoint:
+        weights = self.weights(options)
+        return Checkpoint(self.path, self.format, weights.tensors, (self.path,), *describe(weights, self.number))
+
+    def number(self, value: object) -> object:
+        """The value of a tensor that has one element. Anything else is returned as it is."""
+        return metadata.number_in(self.builder.tensor("a number", value)) if is_tensor(value) else value
+
+    def _refuse_flower_objects(self) -> None:
+        content = self.content
+        candidates = [content, *(content[:2] if isinstance(content, list | tuple) else fields_of(content).values())]
+        if any(isinstance(value, Instance) and value.kind.startswith("flwr.") for value in candidates):
+            raise Unsupported(self.path, "it holds a pickled Flower object, not arrays", npy.FLOWER_REMEDY) from None
 
 
-def read_zip(archive: Archive, options: ReadOptions) -> Checkpoint:
-    builder = new_builder(archive.whole.path, archive.files)
-    return _checkpoint("pytorch", load_zip(archive, builder.budget), builder, options)
+def load_file(path: Path, files: Files) -> TorchFile:
+    """A file that must be a `torch.save` file or a pickle."""
+    file = OpenFile(path, files)
+    if (loaded := _load(file)) is None:
+        raise unrecognized.refusal(file)
+    return loaded
 
 
-def read_pickles(region: Region, files: Files, options: ReadOptions) -> Checkpoint:
-    builder = new_builder(region.path, files)
-    first, end = unpickle.load(region, files, builder.budget)
+def _load(file: OpenFile) -> TorchFile | None:
+    builder = new_builder(str(file.path), file.files)
+    builder.budget.credit = credit_for(file.region.size)
+    if file.is_zip and any(name.partition("/")[2] in _RECORDS for name in file.zip.members):
+        return TorchFile(file.path, "pytorch", load_zip(file.zip, builder.budget), builder, file.files)
+    if not recognises_pickle(file.head):
+        return None
+    first, end = unpickle.load(file.region, file.files, builder.budget)
     if type(first) is int and first == _LEGACY_MAGIC:
-        return _checkpoint("pytorch", _load_legacy(region, files, builder.budget, end), builder, options)
-    return _checkpoint("pickle", first, builder, options)
+        content = _load_legacy(file.region, file.files, builder.budget, end)
+        return TorchFile(file.path, "pytorch", content, builder, file.files)
+    return TorchFile(file.path, "pickle", first, builder, file.files)
+
+
+def _read(file: OpenFile, options: ReadOptions) -> Checkpoint | None:
+    if (loaded := _load(file)) is None:
+        return None
+    for format in all_formats():
+        if format.read_torch and (checkpoint := format.read_torch(loaded, options)) is not None:
+            return checkpoint
+    return loaded.checkpoint(options)
+
+
+def credit_for(size: int) -> int:
+    """How much work a file of this many bytes can earn with its tensors."""
+    return min(_UNITS_PER_BYTE * size, limits.PICKLE_EXTRA_WORK.most)
 
 
 def new_builder(path: str, files: Files) -> Builder:
@@ -63,6 +121,8 @@ class _Storages:
     path: str
     locate: Callable[[str], Region]
     swapped: bool
+    budget: limits.Budget
+    references: Counter[str] = field(default_factory=Counter)
     by_key: dict[str, Storage] = field(default_factory=dict)
 
     def __call__(self, reference: Any) -> object:
@@ -80,6 +140,9 @@ class _Storages:
             raise Unsupported(self.path, cause, "save it again with a current torch")
         storage = Storage(key, dtype, count * CARRIERS[dtype].itemsize, device, self.locate, self.swapped)
         self.by_key.setdefault(key, storage)
+        self.references[key] += 1
+        if self.references[key] <= max(count, 1):  # views may share a storage, but then it is large
+            self.budget.grant(_WORK_FOR_A_TENSOR)
         return storage
 
 
@@ -93,7 +156,7 @@ def load_zip(archive: Archive, budget: limits.Budget) -> object:
     order = (
         archive.region(f"{root}byteorder").read(archive.files, 0, 8) if f"{root}byteorder" in archive.members else b""
     )
-    storages = _Storages(path, lambda key: archive.region(f"{root}data/{key}"), order == b"big")
+    storages = _Storages(path, lambda key: archive.region(f"{root}data/{key}"), order == b"big", budget)
     budget.spend(10 * len(archive.members))
     content, _ = unpickle.load(archive.structure(pickle), archive.files, budget, storages)
     for key, storage in storages.by_key.items():
@@ -106,7 +169,7 @@ def load_zip(archive: Archive, budget: limits.Budget) -> object:
 def _load_legacy(region: Region, files: Files, budget: limits.Budget, at: int) -> object:
     """After the magic number come a version, the system's traits, the content, the storages' keys and their bytes."""
     regions: dict[str, Region] = {}
-    storages = _Storages(region.path, regions.__getitem__, swapped=False)  # always written little-endian
+    storages = _Storages(region.path, regions.__getitem__, False, budget)  # always written little-endian
     for _ in range(2):
         _, at = unpickle.load(region, files, budget, start=at)
     content, at = unpickle.load(region, files, budget, storages, at)
@@ -123,23 +186,6 @@ def _load_legacy(region: Region, files: Files, budget: limits.Budget, at: int) -
     return content
 
 
-def _checkpoint(format: str, content: object, builder: Builder, options: ReadOptions) -> Checkpoint:
-    path = Path(builder.path)
-    try:
-        weights = find_weights(content, builder, options)
-    except NotWeights:
-        candidates = [content, *(content[:2] if isinstance(content, list | tuple) else fields_of(content).values())]
-        if any(isinstance(value, Instance) and value.kind.startswith("flwr.") for value in candidates):
-            raise Unsupported(path, "it holds a pickled Flower object, not arrays", npy.FLOWER_REMEDY) from None
-        raise
-
-    def resolve(value: object) -> object:
-        return metadata.number_in(builder.tensor("a number", value)) if is_tensor(value) else value
-
-    facts, step = describe(weights, resolve)
-    return Checkpoint(path, format, weights.tensors, (path,), facts, step)
-
-
 def describe(weights: Weights, resolve: Callable[[Any], object]) -> tuple[dict[str, Any], int | None]:
     """The metadata and the step, from the values that lie beside the weights."""
     # A model's own tensor may be called "step" without counting the saves.
@@ -152,3 +198,10 @@ def describe(weights: Weights, resolve: Callable[[Any], object]) -> tuple[dict[s
         elif isinstance(value, str | int | float) or key in metadata.STEP_TABLES:
             facts.setdefault(key, value)
     return facts, metadata.stated_step(tables, resolve)
+
+
+FORMAT = Format(
+    suffixes=(".pth.tar", ".pt.tar", ".pt", ".pth", ".bin", ".ckpt"),
+    ambiguous_suffixes=(".pkl", ".pickle", ".tar", ".th", ".torch", ".model", ".weights", ".chkpt", ".pdparams"),
+    read=_read,
+)

@@ -1,10 +1,11 @@
 """Saying what a file is when it is in none of our formats."""
 
 import re
-from pathlib import Path
 
 from monitor.errors import CheckpointError, Corrupt, NotWeights, Unsupported
 from monitor.formats.binary.regions import SAVE_AGAIN
+from monitor.formats.registry import OpenFile
+from monitor.util.text import some_of
 
 _PAGE = re.compile(rb"(?:\xef\xbb\xbf)?\s*<(?:!doctype|html|head|body|\?xml|!--|script|title)", re.IGNORECASE)
 _PACKED = {b"\x1f\x8b\x08": "gzip", b"\xfd7zXZ\0": "xz", b"\x28\xb5\x2f\xfd": "zstd", b"BZh91AY": "bzip2"}
@@ -12,7 +13,13 @@ _MODEL_NAME = re.compile(r"(?:pytorch|adapter)_model|-\d+-of-\d+\.", re.IGNORECA
 _SHORTEST = 16
 
 
-def refusal(path: Path, head: bytes) -> CheckpointError:
+def refusal(file: OpenFile) -> CheckpointError:
+    path, head = file.path, file.head
+    if file.is_zip and not file.zip.members:
+        return Corrupt(path, "the zip is empty, so its save failed or is unfinished", SAVE_AGAIN)
+    if file.is_zip:
+        cause = f"it is a zip of other files ({some_of(list(file.zip.members))})"
+        return NotWeights(path, cause, "unpack it and name the file with the model's weights")
     if not head:
         return Corrupt(path, "the file is empty", SAVE_AGAIN)
     if head.startswith(b"version https://git-lfs"):

@@ -1,16 +1,21 @@
-"""Listing a watched folder: the checkpoints in it, and why everything else is none. Opens no file."""
+"""Listing a watched folder: the checkpoints in it, and why everything else is none.
+
+Names decide wherever they can. Only an index, and one file of each series whose name is ambiguous, are looked into.
+"""
 
 import os
 import re
 import stat
 import unicodedata
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from monitor.diff.names import matches
 from monitor.formats import layout
-from monitor.formats.layout import Entry
+from monitor.formats.claims import Claim, Folder, Memory
+from monitor.formats.opening import holds_weights
 from monitor.naming import patterns
 from monitor.naming.file_set import FileSet, FileStat, file_stat
 from monitor.naming.settings import Grouping
@@ -23,18 +28,31 @@ _APART = (".onnx", ".gguf", ".npy")
 _LEAVES = "a link that leaves the watched folder (follow_links allows it)"
 
 Parts = tuple[str, ...]
+_PlaceKey = tuple[Parts, str, str, str]
 
 
 @dataclass(frozen=True, slots=True)
 class Candidate:
     version: FileSet
     place: StreamPosition
+    open_ended: bool = False
+    """Its files may not say how many ranks there are, so fewer files than last time may mean an unfinished save."""
 
     @property
     def order(self) -> tuple[int, int, bool, float]:
         """Within a stream or a federation, where a round's clients come before the model made from them."""
         place = self.place
         return place.epoch, place.step or 0, place.client is None, self.version.modified_at
+
+
+@dataclass(frozen=True, slots=True)
+class UnreadRun:
+    """A checkpoint in a format that we recognise and do not read."""
+
+    stream: str
+    format: str
+    path: str
+    remedy: str
 
 
 @dataclass(slots=True)
@@ -44,31 +62,37 @@ class Listing:
     skipped: dict[str, str] = field(default_factory=dict)
     subfolders: list[Parts] = field(default_factory=list)
     error: OSError | None = None
+    unread: list[UnreadRun] = field(default_factory=list)
 
 
 class Scanner:
     def __init__(self, root: Path, name: str, grouping: Grouping, state_folder: Path | None = None) -> None:
         self.root, self._name, self._grouping = root, name, grouping
         self._state_folder = state_folder and os.path.realpath(state_folder)
-        given = filter(None, (grouping.pattern, grouping.federation.global_pattern, grouping.federation.client_pattern))
+        federation = grouping.federation
+        given = list(filter(None, (grouping.pattern, federation.global_pattern, federation.client_pattern)))
+        self._pattern_names_state = any(layout.hints_at_training_state(pattern.rpartition("/")[2]) for pattern in given)
+        self._has_pattern, self._memory = bool(given), Memory()
         self._suffixes = tuple(re.split(r"[*?}]", pattern)[-1].lower() for pattern in given if pattern[-1] not in "*?/")
         # Rescans meet the same names again and again.
-        self._places: dict[tuple[Parts, str], StreamPosition | str] = {}
-        self._older_places: dict[tuple[Parts, str], StreamPosition | str] = {}
+        self._places: dict[_PlaceKey, StreamPosition | str] = {}
+        self._older_places: dict[_PlaceKey, StreamPosition | str] = {}
 
     def age_memory(self) -> None:
         """Call before a full walk: names that it does not meet are forgotten at the next."""
         self._places, self._older_places = {}, self._places
+        self._memory.age()
 
     def walk(self, start: Parts = ()) -> Iterator[Listing]:
-        pending, visited = [start], set()
+        """List a folder and all below it. A start inside a checkpoint's tree moves up to the top of that tree."""
+        pending, visited = [self._top_of(start)], set()
         while pending:
             folder = pending.pop()
             if self._grouping.follow_links:
                 if (real := os.path.realpath(self.path_of(folder))) in visited:
                     continue
                 visited.add(real)
-            listing = self.list_folder(folder)
+            listing = self._list(folder)
             pending.extend(sorted(listing.subfolders, reverse=True))
             yield listing
 
@@ -79,6 +103,14 @@ class Scanner:
         return not any(self._folder_reason(folder[: depth + 1]) for depth in range(len(folder)))
 
     def list_folder(self, folder: Parts) -> Listing:
+        """List one folder or, if it lies inside a checkpoint's tree, the top of that tree."""
+        return self._list(self._top_of(folder))
+
+    def _top_of(self, folder: Parts) -> Parts:
+        inner = (depth for depth in range(len(folder)) if layout.is_inner_folder(Path(self.path_of(folder[: depth + 1]))))
+        return folder[: next(inner, None)]
+
+    def _list(self, folder: Parts) -> Listing:
         listing, stats = Listing(folder), {}
         try:
             with os.scandir(self.path_of(folder)) as items:
@@ -90,38 +122,90 @@ class Scanner:
                         stats[item.name] = found
         except OSError as error:
             return Listing(folder, error=error)
-        entries, skipped = layout.arrange({name: item.modified_ns for name, item in stats.items()})
-        named = [name for name in skipped if not layout.may_be_part(name)]
-        entries += [Entry(name, name, (name,)) for name in named]
-        listing.skipped.update({name: reason for name, reason in skipped.items() if name not in named})
-        for entry in entries:
-            found_at = self._candidate(folder, entry, tuple(stats[name] for name in entry.members))
-            if isinstance(found_at, str):
-                listing.skipped.update(dict.fromkeys(entry.members, found_at))
+        modified = {name: item.modified_ns for name, item in stats.items()}
+        view = Folder(Path(self.path_of(folder)), modified, [parts[-1] for parts in listing.subfolders], self._memory)
+        claims, skipped = layout.arrange(view)
+        listing.subfolders = [(*folder, name) for name in view.subfolders]
+        for name, reason in skipped.items():
+            if reason == layout.NOT_A_CHECKPOINT_NAME and self.is_named(f"{view.path}/{name}"):
+                claims.append(Claim(name, name, (name,)))
             else:
-                listing.candidates.append(found_at)
+                listing.skipped[name] = reason
+        placed = []
+        for claim in (part for whole in claims for part in self._as_patterns_see_it(folder, whole)):
+            if isinstance(place := self._remembered_place(folder, claim), str):
+                listing.skipped.update(dict.fromkeys(claim.subfolders or claim.members, place))
+            elif claim.unread:
+                path = self._shown_path(folder, claim, place)
+                listing.unread.append(UnreadRun(place.stream, claim.unread.name, path, claim.unread.remedy))
+            else:
+                placed.append((claim, place))
+        doubts = self._doubts(view, [claim for claim, _ in placed])
+        for claim, place in placed:
+            if claim.entry in doubts:
+                listing.skipped.update(dict.fromkeys(claim.members, doubts[claim.entry]))
+            else:
+                listing.candidates.append(self._candidate(folder, claim, place, _stats_of(claim, view, stats)))
         return listing
+
+    def _doubts(self, folder: Folder, claims: list[Claim]) -> dict[str, str]:
+        """Why claims are no checkpoints after all. A pattern overrides what a name suggests, and so does content."""
+        doubts = {claim.entry: doubt for claim in claims if (doubt := self._doubt_about(folder, claim))}
+        beside_model = len(doubts) < len(claims)
+        unsure = [
+            claim.entry
+            for claim in claims
+            if claim.entry in doubts and claim.entry in folder.files
+            if not (beside_model and layout.is_plainly_training_state(claim.stem))
+        ]
+        for name in unsure:  # first all, so that a file that is cut short gets the answer of a later one in its series
+            folder.ask_series(name, holds_weights)
+        for name in unsure:
+            if folder.ask_series(name, holds_weights):
+                del doubts[name]
+        return doubts
+
+    def _doubt_about(self, folder: Folder, claim: Claim) -> str | None:
+        doubt = layout.doubt_about(claim)
+        if doubt == layout.TRAINING_STATE:
+            return None if self._pattern_names_state else doubt
+        return None if doubt and self.is_named(f"{folder.path}/{claim.entry}") else doubt
+
+    def _as_patterns_see_it(self, folder: Parts, claim: Claim) -> list[Claim]:
+        """A pattern that picks some of a set's files, or gives them different steps, makes each a checkpoint."""
+        if self._has_pattern and claim.separable:
+            places = {self._by_pattern([_joined((*folder, name))]) for name in claim.members}
+            if len(places) > 1:
+                return [Claim(name, layout.stem_of(name) or name, (name,)) for name in claim.members]
+        return [claim]
 
     def imagine(self, folder: Parts, name: str) -> Candidate | None:
         """What a file of this name would have been, had we seen it before it went."""
-        if not self.enters(folder):
+        if not self.enters(folder) or self._top_of(folder) != folder:
             return None
-        found = [self._candidate(folder, entry, ()) for entry in layout.arrange({name: 0})[0]]
-        return found[0] if found and isinstance(found[0], Candidate) else None
+        view = Folder(Path(self.path_of(folder)), {name: 0}, memory=self._memory)
+        claims = [claim for claim in layout.arrange(view)[0] if not claim.unread]
+        if not claims or self._doubts(view, claims):
+            return None
+        place = self._remembered_place(folder, claims[0])
+        return None if isinstance(place, str) else self._candidate(folder, claims[0], place, ())
 
     def is_named(self, path: str) -> bool:
         """Whether a pattern spells out this file's extension, which need then be none of the usual ones."""
         return path.lower().endswith(self._suffixes) and bool(self._by_pattern([os.path.relpath(path, self.root)]))
 
     def exists(self, version: FileSet) -> bool:
+        """Whether anything is left of a checkpoint. An entry with `*` stands for any of a set's files."""
+        if "*" in version.entry and next(Path(version.folder).glob(version.entry.replace("[", "[[]")), None):
+            return True
         return os.path.lexists(version.entry_path)
 
     def _examine(self, item: os.DirEntry[str], listing: Listing) -> FileStat | str | None:
-        """A file's stamp, a reason to skip it, or None for a folder to enter."""
+        """A file's size and times, a reason to skip it, or None for a folder to enter."""
         try:
             is_link, is_folder = item.is_symlink(), item.is_dir()
             if not is_folder and not (layout.may_be_part(item.name) or self.is_named(item.path)):
-                return "not a checkpoint's file name"
+                return layout.NOT_A_CHECKPOINT_NAME
             status = None if is_folder else item.stat()
         except OSError as error:
             return f"cannot be followed ({(error.strerror or '').lower()})"
@@ -149,27 +233,36 @@ class Scanner:
             return "another tool's folder"
         return "excluded" if _any_matches(folder, self._grouping.exclude) else None
 
-    def _candidate(self, folder: Parts, entry: Entry, stats: tuple[FileStat, ...]) -> Candidate | str:
-        key = folder, entry.name
-        placed = self._places[key] = self._places.get(key) or self._older_places.get(key) or self._place(folder, entry)
-        if isinstance(placed, str):
-            return placed
-        where = self.path_of(folder)
-        is_folder = entry.owns_folder and bool(folder) and (entry.multipart or placed.step is not None)
-        return Candidate(FileSet(where if is_folder else f"{where}/{entry.name}", where, entry.name, stats), placed)
+    def _candidate(self, folder: Parts, claim: Claim, place: StreamPosition, stats: tuple[FileStat, ...]) -> Candidate:
+        version = FileSet(self._shown_path(folder, claim, place), self.path_of(folder), claim.entry, stats)
+        return Candidate(version, place, claim.open_ended)
 
-    def _place(self, folder: Parts, entry: Entry) -> StreamPosition | str:
-        name, stem, owns_folder = entry.name, entry.stem, entry.owns_folder
-        grouping, parts = self._grouping, (*folder, name)
+    def _shown_path(self, folder: Parts, claim: Claim, place: StreamPosition) -> str:
+        if claim.owns_folder and folder and (claim.multipart or place.step is not None):
+            return self.path_of(folder)
+        return self.path_of((*folder, claim.entry if claim.multipart or not claim.read else claim.members[0]))
+
+    def _remembered_place(self, folder: Parts, claim: Claim) -> StreamPosition | str:
+        key = folder, claim.entry, claim.stem, claim.members[0]
+        place = self._places[key] = self._places.get(key) or self._older_places.get(key) or self._place(folder, claim)
+        return place
+
+    def _place(self, folder: Parts, claim: Claim) -> StreamPosition | str:
+        """The claim's stream and step, or why it is skipped."""
+        name, stem, owns_folder, grouping = claim.entry, claim.stem, claim.owns_folder, self._grouping
+        # A set has no file that stands for it, so globs and patterns may name any of its members.
+        spellings = [(*folder, member) for member in (claim.members if claim.read else (name,))]
         if is_temporary(stem):
             return "a hidden or temporary file"
-        if owns_folder and folder and name == layout.DCP_INDEX and layout.is_training_state(folder[-1]):
+        if owns_folder and claim.multipart and folder and layout.is_plainly_training_state(folder[-1]):
             return layout.TRAINING_STATE
-        if _any_matches(parts, grouping.exclude):
+        if grouping.exclude and all(_any_matches(parts, grouping.exclude) for parts in spellings):
             return "excluded"
-        if grouping.include and not any(_any_matches(parts[: n + 1], grouping.include) for n in range(len(parts))):
+        leading = (parts[: depth + 1] for parts in spellings for depth in range(len(parts)))
+        if grouping.include and not any(_any_matches(parts, grouping.include) for parts in leading):
             return "not included"
-        place = self._by_pattern([_joined(parts), *([_joined(folder)] if owns_folder else [])])
+        paths = [*spellings, *([folder] if owns_folder else [])] if self._has_pattern else []
+        place = self._by_pattern([_joined(parts) for parts in paths])
         if place is None and (grouping.pattern or grouping.federation.client_pattern):
             return "does not match the pattern"
         own = None if owns_folder and folder else stem
@@ -193,6 +286,15 @@ class Scanner:
                 return patterns.in_federation(place, place.home)
         place = patterns.match(self._grouping.pattern, self._name, paths) if self._grouping.pattern else None
         return place and replace(place, client=None)
+
+
+def _stats_of(claim: Claim, folder: Folder, listed: dict[str, FileStat]) -> tuple[FileStat, ...]:
+    """The members' sizes and times. Those in subfolders were not listed, and may have gone since."""
+    stats = []
+    for name in claim.members:
+        with suppress(OSError):
+            stats.append(listed.get(name) or file_stat(name, (folder.path / name).stat()))
+    return tuple(stats)
 
 
 def _joined(parts: Parts) -> str:

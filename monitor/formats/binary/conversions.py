@@ -1,12 +1,12 @@
 """Sources that turn another source's values into the tensor's. Each can start at any element."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from monitor.diff.tensor import Array, Source, Tensor
+from monitor.diff.tensor import Array, Source, Tensor, paths_of
 from monitor.formats.binary.regions import OCTET, Region
 from monitor.storage.files import Files
 
@@ -22,6 +22,9 @@ class _InPlace:
     @property
     def sequential(self) -> bool:
         return self.stored.sequential
+
+    def paths(self) -> Collection[str] | None:
+        return self.stored.paths()
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,6 +77,9 @@ class Affine:
             steps = _read(files, self.stored, start, len(out)) - zero_points.astype(np.float64)[channel]
             out[:] = steps * scales.astype(np.float32)[channel]
 
+    def paths(self) -> Collection[str] | None:
+        return paths_of((self.stored, self.scales, self.zero_points))
+
 
 @dataclass(frozen=True, slots=True)
 class Joined:
@@ -95,6 +101,9 @@ class Joined:
                 out[:count] = values.view(np.uint8)[skip : skip + count]
                 out = out[count:]
             start = max(0, start - size)
+
+    def paths(self) -> Collection[str] | None:
+        return paths_of(source for source, _ in self.parts)
 
 
 def _read(files: Files, source: Source, start: int, count: int) -> Array:

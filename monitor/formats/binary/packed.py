@@ -1,5 +1,6 @@
 """Values narrower than a byte."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +21,9 @@ class Packed:
     @property
     def sequential(self) -> bool:
         return self.octets.sequential
+
+    def paths(self) -> Collection[str] | None:
+        return self.octets.paths()
 
     def read(self, files: Files, start: int, out: Array) -> None:
         packed = np.empty(-(-len(out) * self.bits // 8), np.uint8)

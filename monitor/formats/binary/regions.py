@@ -5,7 +5,7 @@ import io
 import os
 import zlib
 from bisect import bisect_right
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from copy import copy
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +15,8 @@ import numpy as np
 
 from monitor.diff.tensor import Array, Contiguous, InMemory, Source
 from monitor.errors import Corrupt
-from monitor.storage.files import Files, open_regular
+from monitor.formats import filesystem
+from monitor.storage.files import Files
 
 OCTET = np.dtype(np.uint8)
 SAVE_AGAIN = "save or copy it again"
@@ -73,11 +74,7 @@ class Region(NamedTuple):
 
 
 def whole(path: Path) -> Region:
-    descriptor = open_regular(path)
-    try:
-        return Region(str(path), 0, os.fstat(descriptor).st_size)
-    finally:
-        os.close(descriptor)
+    return Region(str(path), 0, filesystem.size_of(path))
 
 
 class Inflate:
@@ -156,6 +153,9 @@ class Decoded:
     def read(self, files: Files, start: int, out: Array) -> None:
         cursor = files.resource(self.coding, lambda: _Cursor(self.coding))
         cursor.read(files, self.offset + start * self.dtype.itemsize, out.view(np.uint8).data)
+
+    def paths(self) -> Collection[str] | None:
+        return self.coding.stored.values(OCTET).paths()
 
 
 class RegionFile(io.RawIOBase):

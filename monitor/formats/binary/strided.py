@@ -1,7 +1,7 @@
 """Row-major values out of storage that is laid out otherwise: transposed, channels-last, sliced or Fortran."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -123,6 +123,9 @@ class Strided:
                 gather(files, self.storage, offset_of(corner, self.strides), self.strides, box)
             band.start, band.values = start, values
         out[:] = band.values[start - band.start :][: len(out)]
+
+    def paths(self) -> Collection[str] | None:
+        return self.storage.paths()
 
 
 def offset_of(index: Sequence[int], strides: Shape) -> int:

@@ -80,6 +80,12 @@ def is_parameter(value: object) -> bool:
     return isinstance(value, Instance) and "_rebuild_parameter" in value.kind
 
 
+def attributes_of(state: object) -> dict[Any, Any]:
+    """An object's attributes from its pickled state, which is a pair of tables if its class has `__slots__`."""
+    tables = state[:2] if type(state) is tuple else (state,)
+    return {key: value for table in tables if type(table) is dict for key, value in table.items()}
+
+
 def sizes(value: object) -> Shape | None:
     """A shape, strides or offsets, given as a tuple, a list or a torch.Size."""
     if type(value) is Instance and value.args:
@@ -191,8 +197,7 @@ class Builder:
                 parts = self._parts(name, args[1], wrappers)
                 return by_bytes(name, self._shape(name, shape), like.dtype, "it is sparse", parts, like.device)
             case ("wrapper_subclass", (Global(name=kind), dtype, shape, *_)):
-                state = value.state[0] if type(value.state) is tuple and value.state else value.state
-                parts = self._parts(name, state.values() if type(state) is dict else (), wrappers)
+                parts = self._parts(name, attributes_of(value.state).values(), wrappers)
                 why = f"it is a tensor subclass, {kind.rpartition('.')[2]}"
                 return by_bytes(name, self._shape(name, shape), dtype_name(dtype), why, parts)
         return by_bytes(name, (), "unknown", f"torch stores it as a {call}", self._parts(name, args, wrappers))

@@ -44,6 +44,7 @@ _LONG = 1024
 _MARGIN = 2 * _LONG + 16  # no opcode that we read whole is longer
 _WINDOW = 1 << 16
 _START_COST = 200
+_DCP_RECORDS, _WORK_FOR_A_DCP_RECORD = "torch.distributed.checkpoint.", 100
 
 _U16, _U32, _I32, _F64 = (struct.Struct(code).unpack_from for code in ("<H", "<I", "<i", ">d"))
 # Opcodes followed by a length and that many bytes: the length's width, and whether the bytes are text.
@@ -118,6 +119,8 @@ def _run(region: Region, files: Files, budget: Budget, persistent: Callable[[Any
             args = pop()
             stack[-1] = _called(stack[-1], args)
             work += 4
+            if op == 0x81 and type(stack[-1]) is Instance and stack[-1].kind.startswith(_DCP_RECORDS):
+                budget.refund(_WORK_FOR_A_DCP_RECORD)
         elif op in _CONSTANTS:
             push(_CONSTANTS[op])
             work += 1

@@ -1,10 +1,11 @@
 """Which tensors of a nested checkpoint are the weights, and what they are called."""
 
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from monitor.diff.roles import Role
 from monitor.diff.tensor import Tensor
 from monitor.errors import NotWeights, Unsupported
 from monitor.formats.checkpoint import ReadOptions
@@ -33,6 +34,10 @@ _RNG_BYTES = 5056  # the state of torch's generator for the CPU
 @dataclass(slots=True)
 class Weights:
     tensors: dict[str, Tensor] = field(default_factory=dict)
+    pickled: dict[str, Any] = field(default_factory=dict)
+    """Each tensor as the file describes it."""
+    optimizer_keys: set[str] = field(default_factory=set)
+    """Keys under which optimizer state is taken."""
     under: list[str] = field(default_factory=list)
     """The wrapper keys that the names omit."""
     left_out: list[str] = field(default_factory=list)
@@ -41,31 +46,40 @@ class Weights:
     """The tables on the way down to the weights, in which a step may be stated."""
 
 
-def find_weights(root: object, builder: Builder, options: ReadOptions) -> Weights:
+def find_weights(root: object, builder: Builder, options: ReadOptions, left_out: Sequence[str] = ()) -> Weights:
+    """`left_out` names what the caller has removed already. Raises NotWeights."""
     tree = prune(root, builder.budget)
     if not isinstance(tree, Branch):
         tree = Branch({} if tree is None else {"tensor": tree}, fields_of(root), False)
-    found = Weights(levels=[tree.fields])
+    found = Weights(levels=[tree.fields], left_out=list(left_out))
     if options.subtree:
         named = _subtree(tree, options.subtree, builder)
         found.under = [options.subtree]
         if options.optimizer:
             state = [(key, child) for key, child in tree.children.items() if _is_optimizer(key, child)]
+            found.optimizer_keys = {key for key, _ in state}
             named += flatten([entry for entry in state if entry[0] != options.subtree], builder.budget)
     else:
         named = _named(tree, found, builder, options)
     for name, value in named:
         if name in found.tensors:
             raise Unsupported(builder.path, f"two of its tensors are both named {name}", "choose one with --subtree")
-        found.tensors[name] = builder.tensor(name, value)
-    if not found.tensors and not _has_empty_table(root):
+        found.tensors[name], found.pickled[name] = builder.tensor(name, value), value
+    if not found.tensors and (left_out or not _has_empty_table(root)):
         held = f"only {some_of(found.left_out)}" if found.left_out else "no tensors"
         remedy = "name the file with the model's weights"
         if tree.is_optimizer:
             held, remedy = "only optimizer state", f"{remedy}, or pass --optimizer"
         raise NotWeights(builder.path, f"it holds {held}", remedy)
     _mark_placeholders(tree.fields, found.tensors)
+    _mark_role(found.tensors, Role.BUFFER, ("batch_stats.",))  # Flax's collection of running statistics
+    state_prefixes = ("",) if tree.is_optimizer else tuple(f"{key}." for key in found.optimizer_keys)
+    _mark_role(found.tensors, Role.OPTIMIZER, state_prefixes)
     return found
+
+
+def _mark_role(tensors: dict[str, Tensor], role: Role, prefixes: tuple[str, ...]) -> None:
+    tensors |= {name: replace(tensor, role=role) for name, tensor in tensors.items() if name.startswith(prefixes)}
 
 
 def _subtree(tree: Branch, key: str, builder: Builder) -> list[tuple[str, Any]]:
@@ -140,7 +154,9 @@ def _sifted(
     for key, child in tree.children.items():
         if type(child) is Branch:
             builder.budget.spend(20 + len(key) + 4 * len(child.children))
-            keep = options.optimizer if _is_optimizer(key, child) else not _is_bookkeeping(key, child)
+            if is_state := _is_optimizer(key, child):
+                found.optimizer_keys.update([key] if options.optimizer else [])
+            keep = options.optimizer if is_state else not _is_bookkeeping(key, child)
         elif "." in key or is_parameter(child) or (plain and len(tree.children) > 1):
             keep = True
         else:
@@ -181,7 +197,7 @@ def _mark_placeholders(fields: dict[Any, Any], tensors: dict[str, Tensor]) -> No
         return
     groups = fields.get("param_shapes")
     groups = groups[:64] if type(groups) is list else [groups]
-    why = "it is a ZeRO-3 placeholder; zero_to_fp32.py gathers its values"
+    why = "it is a ZeRO-3 placeholder, whose values are in the ranks' *_optim_states.pt files"
     for name, tensor in tensors.items():
         if tensor.shape == (0,):
             shape = next((sizes(group[name]) for group in groups if type(group) is dict and name in group), None)

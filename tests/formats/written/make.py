@@ -25,7 +25,7 @@ STEPS = (1, 2)
 
 
 def expect(sample, step, tensors):
-    arrays = {name: np.array(value, order="C") for name, value in tensors.items()}
+    arrays = {name: np.asarray(value).copy() for name, value in tensors.items()}
     save_file(arrays, HERE / f"expected/{sample}-{step}.safetensors")
 
 
@@ -86,7 +86,7 @@ def fsdp2(rank):
             writer = dcp.HuggingFaceStorageWriter(
                 str(HERE / sample / save), save_distributed=True, enable_consolidation=consolidate
             )
-            dcp.save(state, storage_writer=writer)
+            dcp.save({name: tensor.clone() for name, tensor in state.items()}, storage_writer=writer)  # untied
         dcp.save({"model": state}, checkpoint_id=HERE / "dcp-per-rank" / save, use_collectives=False)
         gathered = whole(state)
         if rank == 0:
@@ -138,8 +138,9 @@ def zero(rank):
             engine.step()
             engine.save_checkpoint(HERE / sample)
             if rank == 0:
-                (HERE / sample / "zero_to_fp32.py").unlink()
-                expect(sample, step, get_fp32_state_dict_from_zero_checkpoint(HERE / sample))
+                for script in (HERE / sample).glob("*.py"):
+                    script.unlink()
+                expect(sample, step, whole(get_fp32_state_dict_from_zero_checkpoint(HERE / sample)))
 
 
 def train_states():
