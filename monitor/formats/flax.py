@@ -23,7 +23,9 @@ from monitor.formats.registry import Format, OpenFile
 from monitor.formats.torch.pickled_tensors import NUMBERS, sizes
 from monitor.formats.torch.tree import fields_of
 
-_START = re.compile(rb"(?:[\x81-\x8f]|\xde..|\xdf\0...)(?:[\xa1-\xbf]|\xd9.)[\x20-\x7e]", re.DOTALL)  # a map, a text key
+_START = re.compile(
+    rb"(?:[\x81-\x8f]|\xde..|\xdf\0...)(?:[\xa1-\xbf]|\xd9.)[\x20-\x7e]", re.DOTALL
+)  # a map, a text key
 _CONSTANTS = {0xC0: None, 0xC2: False, 0xC3: True}
 _NUMBERS = dict(zip(range(0xCA, 0xD4), "fdBHIQbhiq", strict=True))
 # Types that state a length, and the struct code of that length.
@@ -88,12 +90,16 @@ class _Parser:
     def _array(self, size: int, depth: int) -> Tensor:
         end = self.position + size
         match self.value(depth + 1):
-            case [given, str(dtype), Region() as stored] if (shape := sizes(given)) is not None and self.position == end:
+            case [given, str(dtype), Region() as stored] if (
+                shape := sizes(given)
+            ) is not None and self.position == end:
                 self._budget.grant(_WORK_FOR_AN_ARRAY)
             case _:
                 raise self._damaged()
         if dtype not in NUMBERS:
-            return by_bytes("", shape, dtype, f"the dtype {dtype} is not decoded", [(stored.values(OCTET), stored.size)])
+            return by_bytes(
+                "", shape, dtype, f"the dtype {dtype} is not decoded", [(stored.values(OCTET), stored.size)]
+            )
         if math.prod(shape) * NUMBERS[dtype].itemsize != stored.size:
             raise self._damaged()
         return Tensor("", shape, dtype, stored.size, stored.values(np.dtype(dtype)))
@@ -106,7 +112,9 @@ class _Parser:
         first, source = next(iter(chunks)), Concatenated.of((chunk.source, chunk.length) for chunk in chunks)
         if sum(chunk.numel for chunk in chunks) != math.prod(shape) or any(c.dtype != first.dtype for c in chunks):
             raise self._damaged()
-        joined: Tensor = replace(first, shape=shape, size_bytes=sum(chunk.size_bytes for chunk in chunks), source=source)
+        joined: Tensor = replace(
+            first, shape=shape, size_bytes=sum(chunk.size_bytes for chunk in chunks), source=source
+        )
         return joined
 
     def _number(self, code: str) -> Any:

@@ -18,8 +18,8 @@ from monitor.formats import limits, sharded
 from monitor.formats.binary.conversions import Swapped, by_bytes
 from monitor.formats.binary.regions import OCTET, SAVE_AGAIN, Region, RegionFile, whole
 from monitor.formats.checkpoint import Checkpoint, ReadOptions, member
-from monitor.formats.metadata import stated_step
 from monitor.formats.claims import Claim, Folder
+from monitor.formats.metadata import stated_step
 from monitor.formats.registry import Format, OpenFile
 from monitor.storage.files import Files
 

@@ -21,10 +21,9 @@ from monitor.formats.binary.packed import Packed
 from monitor.formats.binary.protobuf import Field, Varints, Wire
 from monitor.formats.binary.regions import OCTET, SAVE_AGAIN, Region, whole
 from monitor.formats.checkpoint import Checkpoint, ReadOptions, member
-from monitor.formats.metadata import stated_step
 from monitor.formats.claims import Claim, Folder
+from monitor.formats.metadata import stated_step
 from monitor.formats.registry import Format, OpenFile
-from monitor.storage.files import Files
 
 # ir_version, then the tag of another of the model's fields.
 _START = re.compile(rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a\x42\x72]")
@@ -239,4 +238,6 @@ class _Reader:
 
 
 # Its first bytes are no strong sign, so it is asked last.
-FORMAT = Format(priority=-1, suffixes=(".onnx",), part_names=re.compile(r".*\.(?:onnx_)?data"), claim=_claim, read=_read)
+FORMAT = Format(
+    priority=-1, suffixes=(".onnx",), part_names=re.compile(r".*\.(?:onnx_)?data"), claim=_claim, read=_read
+)

@@ -137,7 +137,9 @@ def _claim(folder: Folder) -> Iterator[Claim]:
     if folder.files.keys() & {_STEP_METADATA, _TREE_METADATA, _MANIFEST} or any(
         _is_inner(folder.path / item) for item in items
     ):
-        below = (f"{inner}/{name}" for inner in folder.subfolders for name in filesystem.files_under(folder.path / inner))
+        below = (
+            f"{inner}/{name}" for inner in folder.subfolders for name in filesystem.files_under(folder.path / inner)
+        )
         own = folder.files.keys() & {_STEP_METADATA, _TREE_METADATA, _MANIFEST, _COMMITTED}
         if members := tuple(sorted([*own, *below])):
             yield Claim("*", "model", members, multipart=True, read=_read, subfolders=tuple(folder.subfolders))
@@ -164,7 +166,9 @@ def _read(folder: Path, members: tuple[str, ...], files: Files, options: ReadOpt
     builder.budget.credit = limits.PICKLE_EXTRA_WORK.most
     builder.budget.grant(limits.PICKLE_EXTRA_WORK.most)  # the size of the JSON has bounded the trees already
     found = pytorch.TorchFile(folder, "orbax", content, builder, files).checkpoint(options)
-    return Checkpoint(folder, "orbax", found.tensors, tuple(folder / name for name in members), found.metadata, found.step)
+    return Checkpoint(
+        folder, "orbax", found.tensors, tuple(folder / name for name in members), found.metadata, found.step
+    )
 
 
 def _read_tree(folder: Path, paths: tuple[str, ...], library: _Library, files: Files) -> dict[str, Any]:

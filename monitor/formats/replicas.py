@@ -56,7 +56,9 @@ def _compare(copies: Copies, files: Files) -> Disagreement | str:
         stretches.insert(0, (0, _FIRST_LOOK))
     whole = xxh3_64()
     for start, count in stretches:
-        digests = [xxh3_64(_values(source, files, start, count).view(np.uint8).data).digest() for source in copies.sources]
+        digests = [
+            xxh3_64(_values(source, files, start, count).view(np.uint8).data).digest() for source in copies.sources
+        ]
         usual = Counter(digests).most_common(1)[0][0]
         if others := [index for index, digest in enumerate(digests) if digest != usual]:
             reference = digests.index(usual)

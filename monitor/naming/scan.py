@@ -107,7 +107,9 @@ class Scanner:
         return self._list(self._top_of(folder))
 
     def _top_of(self, folder: Parts) -> Parts:
-        inner = (depth for depth in range(len(folder)) if layout.is_inner_folder(Path(self.path_of(folder[: depth + 1]))))
+        inner = (
+            depth for depth in range(len(folder)) if layout.is_inner_folder(Path(self.path_of(folder[: depth + 1])))
+        )
         return folder[: next(inner, None)]
 
     def _list(self, folder: Parts) -> Listing:

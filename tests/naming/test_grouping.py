@@ -146,7 +146,7 @@ def test_a_pattern_admits_any_extension(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("copy", "standing"),
+    ("copy", "alias_rank"),
     [("r/model.safetensors", 1), ("r/final/model.safetensors", 2), ("r/best_model/net.pt", 3), ("r/last.ckpt", 2)],
 )
 def test_a_copy_can_find_its_original(tmp_path, copy, alias_rank):

@@ -149,7 +149,7 @@ def _add(parts: dict[str, _Parts], rank: str, file: TorchFile, weights: Weights,
 
 def _whole(folder: Path, name: str, held: _Parts) -> Tensor:
     first = held.first
-    if held.unread or first.dtype not in NUMBERS and held.distributed:
+    if held.unread or (first.dtype not in NUMBERS and held.distributed):
         return Tensor(name, held.shape, first.dtype, 0, None, held.unread or "no rank holds it", role=first.role)
     if not held.distributed:
         return first
