@@ -31,7 +31,12 @@ def discover(
     for stream in found["streams"]:
         _print_stream(stream, everything)
     if not found["streams"]:
-        say("No checkpoints here.", "bold")
+        say("No checkpoints here that can be read." if found["unread"] else "No checkpoints here.", "bold")
+    for run in found["unread"]:
+        say(f"Not read: {run['stream']} ({counted(len(run['paths']), 'checkpoint')}, {run['format']})", "bold")
+        say(f"  To have it monitored, {run['remedy']}.")
+        for path in run["paths"] if everything else ():
+            say(f"  {path}")
     by_reason = defaultdict(list)
     for item in found["skipped"]:
         by_reason[item["reason"]].append(item["path"])

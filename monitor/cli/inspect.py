@@ -53,7 +53,8 @@ def inspect(
         rows[0]["values"] = first_values(shown[0], _FIRST_VALUES)
     totals = {"tensors": len(rows)} | {key: sum(row[key] for row in rows) for key in ("numel", "size_bytes")}
     if as_json:
-        facts = {"format": checkpoint.format, "metadata": checkpoint.metadata, "step": checkpoint.step}
+        facts: Row = {"format": checkpoint.format, "metadata": checkpoint.metadata, "step": checkpoint.step}
+        facts["unread_tensors"] = sum(map(_is_unread, rows))
         print_json(facts | {"totals": totals, "tensors": rows})
         return
     if tensor is None:
@@ -79,6 +80,10 @@ def _named(checkpoint: "Checkpoint", name: str) -> "Tensor":
 def _row(tensor: "Tensor") -> Row:
     fields = ("name", "shape", "dtype", "numel", "size_bytes", "device", "undecodable")
     return {field: getattr(tensor, field) for field in fields}
+
+
+def _is_unread(row: Row) -> bool:
+    return bool(row["undecodable"] and row["numel"])
 
 
 def _size(size: int) -> str:
@@ -119,7 +124,7 @@ def _print_tensors(rows: list[Row], stats: bool) -> None:
         print_table(("Tensor", *headers.values()), ((row["name"], *(figure(row[k]) for k in headers)) for row in rows))
         say()
     if undecodable := [(row["name"], row["undecodable"]) for row in rows if row["undecodable"]]:
-        print_table(("Not decoded", "Reason"), undecodable)
+        print_table(("Not read", "Reason"), undecodable)
         say()
 
 
@@ -130,6 +135,10 @@ def _print_totals(rows: list[Row], totals: dict[str, int]) -> None:
     say(f"{counted(len(rows), 'tensor')}, {sizes}{saved}", "bold")
     if len(dtypes := Counter(row["dtype"] for row in rows)) > 1:
         say(", ".join(f"{count:,} {dtype}" for dtype, count in dtypes.most_common()))
-    if rows and "nan_elements" in rows[0]:
+    unread = sum(map(_is_unread, rows))
+    if unread:
+        say(f"{unread:,} of {counted(len(rows), 'tensor')} could not be read", "bold")
+    if len(rows) > unread and "nan_elements" in rows[0]:
         nans, infs = (sum(row[key] or 0 for row in rows) for key in ("nan_elements", "inf_elements"))
-        say(f"{nans:,} NaN, {infs:,} infinite")
+        scope = f" in the {counted(len(rows) - unread, 'tensor')} that could be read" if unread else ""
+        say(f"{nans:,} NaN, {infs:,} infinite{scope}")

@@ -7,8 +7,9 @@ from monitor.config.settings import Folder
 from monitor.daemon.reading import Target
 from monitor.daemon.state import default_name
 from monitor.errors import CheckpointError, NotWeights, UserError
-from monitor.naming.scan import Scanner
+from monitor.naming.scan import Listing, Scanner
 from monitor.naming.streams import AliasRank
+from monitor.util.text import counted
 
 
 def survey_folder(folder: Folder, state_folder: Path) -> dict[str, list[dict[str, Any]]]:
@@ -26,7 +27,10 @@ def survey_folder(folder: Folder, state_folder: Path) -> dict[str, list[dict[str
         try:
             checkpoint = Target(candidate.version, folder.read_options()).open()
             row |= {"format": checkpoint.format, "step": checkpoint.step if place.step is None else place.step}
-            if place.alias_rank != AliasRank.NUMBERED:
+            checkpoint.require_readable()
+            if unread := checkpoint.unread_tensors:
+                row["note"] = f"{counted(unread, 'tensor')} cannot be read"
+            elif place.alias_rank != AliasRank.NUMBERED:
                 row["note"] = "each new version is a checkpoint, or a duplicate if it repeats one beside it"
         except NotWeights as error:
             skipped[path] = error.cause
@@ -40,4 +44,16 @@ def survey_folder(folder: Folder, state_folder: Path) -> dict[str, list[dict[str
             "checkpoints": [],
         }
         streams.setdefault(place.stream, heading)["checkpoints"].append(row)
-    return {"streams": list(streams.values()), "skipped": [{"path": p, "reason": skipped[p]} for p in sorted(skipped)]}
+    return {
+        "streams": list(streams.values()),
+        "unread": _unread_runs(listings, folder.path),
+        "skipped": [{"path": path, "reason": skipped[path]} for path in sorted(skipped)],
+    }
+
+
+def _unread_runs(listings: list[Listing], root: Path) -> list[dict[str, Any]]:
+    runs: dict[tuple[str, str], dict[str, Any]] = {}
+    for found in (found for listing in listings for found in listing.unread):
+        run: dict[str, Any] = {"stream": found.stream, "format": found.format, "remedy": found.remedy, "paths": []}
+        runs.setdefault((found.stream, found.format), run)["paths"].append(str(Path(found.path).relative_to(root)))
+    return [runs[key] for key in sorted(runs)]

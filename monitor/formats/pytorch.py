@@ -30,6 +30,10 @@ def recognises_pickle(head: bytes) -> bool:
     return _PICKLE.match(head) is not None
 
 
+def recognises_zip(archive: Archive) -> bool:
+    return any(name.partition("/")[2] in _RECORDS for name in archive.members)
+
+
 @dataclass(frozen=True, slots=True)
 class TorchFile:
     """The content of a file as plain data, before it is decided which of its tensors are the weights."""
@@ -77,7 +81,7 @@ def load_file(path: Path, files: Files) -> TorchFile:
 def _load(file: OpenFile) -> TorchFile | None:
     builder = new_builder(str(file.path), file.files)
     builder.budget.credit = credit_for(file.region.size)
-    if file.is_zip and any(name.partition("/")[2] in _RECORDS for name in file.zip.members):
+    if file.is_zip and recognises_zip(file.zip):
         return TorchFile(file.path, "pytorch", load_zip(file.zip, builder.budget), builder, file.files)
     if not recognises_pickle(file.head):
         return None

@@ -9,7 +9,7 @@ from xxhash import xxh3_64
 from monitor.diff.exact import widen
 from monitor.diff.tensor import CHUNK, Array, Source
 from monitor.formats.checkpoint import Checkpoint, Copies
-from monitor.storage.files import Files
+from monitor.storage.files import Files, Pace
 
 _FIRST_LOOK = 1024
 
@@ -34,12 +34,12 @@ class ReplicaReport:
     differing: tuple[Disagreement, ...]
 
 
-def compare_replicas(checkpoint: Checkpoint, bytes_per_second: float | None = None) -> ReplicaReport | None:
+def compare_replicas(checkpoint: Checkpoint, pace: Pace | None = None) -> ReplicaReport | None:
     """None for a checkpoint in which no two ranks hold the same tensor."""
     if not checkpoint.replicas:
         return None
     identical, differing = {}, []
-    with Files(bytes_per_second) as files:
+    with Files(pace) as files:
         for copies in checkpoint.replicas:
             outcome = _compare(copies, files)
             if isinstance(outcome, Disagreement):

@@ -100,9 +100,10 @@ def test_metadata_that_misleads(tmp_path):
     assert_refused(index, Unsupported, "outside its own folder")
 
 
-def test_a_large_checkpoint_may_have_more_chunks(tmp_path, monkeypatch):
-    save_as_ranks(tmp_path, {"w": torch.ones(20)}, [range(21)])
-    monkeypatch.setattr(limits, "PICKLE_WORK", limits.Limit("pickle work", 3000))
+def test_chunks_earn_the_work_that_they_take_and_junk_does_not(tmp_path, monkeypatch):
+    index = save_as_ranks(tmp_path, {"w": torch.ones(40)}, [range(41)]) / ".metadata"
+    monkeypatch.setattr(limits, "PICKLE_WORK", limits.Limit("pickle work", 10_000))
+    assert_holds(read(tmp_path), {"w": torch.ones(40)})
+    os.truncate(tmp_path / "__0_0.distcp", 1 << 30)
+    index.write_bytes(index.read_bytes()[:-1] + b"}" * 10_000 + b".")
     assert_refused(tmp_path, Unsupported, "pickle work")
-    os.truncate(tmp_path / "__0_0.distcp", 30_000_000)
-    assert_holds(read(tmp_path), {"w": torch.ones(20)})
