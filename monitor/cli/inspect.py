@@ -54,7 +54,7 @@ def inspect(
     totals = {"tensors": len(rows)} | {key: sum(row[key] for row in rows) for key in ("numel", "size_bytes")}
     if as_json:
         facts: Row = {"format": checkpoint.format, "metadata": checkpoint.metadata, "step": checkpoint.step}
-        facts["unread_tensors"] = sum(map(_is_unread, rows))
+        facts["unread_tensors"] = sum(bool(row["undecodable"]) for row in rows)
         print_json(facts | {"totals": totals, "tensors": rows})
         return
     if tensor is None:
@@ -80,10 +80,6 @@ def _named(checkpoint: "Checkpoint", name: str) -> "Tensor":
 def _row(tensor: "Tensor") -> Row:
     fields = ("name", "shape", "dtype", "numel", "size_bytes", "device", "undecodable")
     return {field: getattr(tensor, field) for field in fields}
-
-
-def _is_unread(row: Row) -> bool:
-    return bool(row["undecodable"] and row["numel"])
 
 
 def _size(size: int) -> str:
@@ -135,7 +131,7 @@ def _print_totals(rows: list[Row], totals: dict[str, int]) -> None:
     say(f"{counted(len(rows), 'tensor')}, {sizes}{saved}", "bold")
     if len(dtypes := Counter(row["dtype"] for row in rows)) > 1:
         say(", ".join(f"{count:,} {dtype}" for dtype, count in dtypes.most_common()))
-    unread = sum(map(_is_unread, rows))
+    unread = sum(bool(row["undecodable"]) for row in rows)
     if unread:
         say(f"{unread:,} of {counted(len(rows), 'tensor')} could not be read", "bold")
     if len(rows) > unread and "nan_elements" in rows[0]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from monitor.diff.columns import TensorColumns
 from monitor.diff.roles import Role, infer_role
 from monitor.diff.tensor import Array, Source, Tensor, chunks, is_integral
 from monitor.errors import Corrupt, Unsupported
@@ -59,7 +60,7 @@ class Checkpoint:
     @property
     def unread(self) -> dict[str, str]:
         """The tensors whose values cannot be read, each with the reason."""
-        return {name: t.undecodable for name, t in self.tensors.items() if t.undecodable and t.numel}
+        return TensorColumns.of(self.tensors).unread()
 
     @property
     def unread_tensors(self) -> int:
@@ -67,7 +68,7 @@ class Checkpoint:
 
     def require_readable(self) -> None:
         """Raise Unsupported if it has unread tensors and not one weight that can be read."""
-        if any(map(_is_readable_weight, self.tensors.values())) or not (unread := self.unread):
+        if not (unread := self.unread) or any(map(_is_readable_weight, self.tensors.values())):
             return
         name, why = next(iter(unread.items()))
         cause = f"none of its weights can be read ({name}: {why})"
@@ -87,7 +88,7 @@ class Checkpoint:
 
 
 def _is_readable_weight(tensor: Tensor) -> bool:
-    if tensor.undecodable or not tensor.numel:
+    if tensor.undecodable or tensor.source is None or not tensor.numel:
         return False
     return (tensor.role or infer_role(tensor.name, is_integral(tensor.dtype), tensor.numel)) == Role.WEIGHT
 

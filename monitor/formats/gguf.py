@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from monitor.diff.tensor import Array, Source, Tensor
+from monitor.diff.tensor import Array, Source, Tensor, paths_of
 from monitor.errors import Corrupt, NotWeights, Unsupported, import_extra
 from monitor.formats import limits, sharded
 from monitor.formats.binary.conversions import Swapped, by_bytes
@@ -60,7 +60,7 @@ class Dequantised:
             out[:] = gguf.quants.dequantize(blocks, kind)[skip : skip + len(out)]
 
     def paths(self) -> Collection[str] | None:
-        return self.blocks.paths()
+        return paths_of([self.blocks])
 
 
 class _Header:

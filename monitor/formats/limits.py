@@ -4,10 +4,11 @@ Each is set so that refusing junk takes under 5 s and 400 MiB. docs/formats.md l
 """
 
 import math
-from collections.abc import Collection
+from collections.abc import Mapping
 from dataclasses import dataclass
 from os import PathLike
 
+from monitor.diff.columns import TensorColumns
 from monitor.diff.tensor import Tensor
 from monitor.errors import Unsupported
 
@@ -81,9 +82,12 @@ def check_expansion(path: str | PathLike[str], stored: int, expanded: int) -> No
     Limit(what, _FREE_BYTES + _RATIO * stored).check(path, expanded)
 
 
-def check_tensors(path: str | PathLike[str], tensors: Collection[Tensor], stored: int) -> None:
+def check_tensors(path: str | PathLike[str], tensors: Mapping[str, Tensor], stored: int) -> None:
     TENSORS.check(path, len(tensors))
-    for shape in {tensor.shape for tensor in tensors}:
+    layouts = TensorColumns.of(tensors).counted_layouts()
+    for shape in {layout.shape for layout, _ in layouts}:
         DIMENSIONS.check(path, len(shape))
         ELEMENTS.check(path, math.prod(size or 1 for size in shape))
-    check_expansion(path, stored, sum(tensor.size_bytes for tensor in tensors if tensor.source))
+    check_expansion(
+        path, stored, sum(each.size_bytes * count for each, count in layouts if each.source_dtype is not None)
+    )

@@ -40,7 +40,7 @@ def read_unguarded(path: Path, options: ReadOptions) -> Checkpoint:
             checkpoint = _read_claim(path.parent, claim, files, options)
         else:
             checkpoint = read_file(path, files, options)
-    limits.check_tensors(path, checkpoint.tensors.values(), sum(map(filesystem.size_of, checkpoint.files)))
+    limits.check_tensors(path, checkpoint.tensors, sum(map(filesystem.size_of, checkpoint.files)))
     return replace(checkpoint, path=path, metadata=plain(checkpoint.metadata))
 
 

@@ -53,3 +53,22 @@ def rezip(path, change=lambda name, content: content, compression=zipfile.ZIP_ST
             if content is not None:
                 new.writestr(name, content)
     return path
+
+
+def save_dtensor_ranks(folder, tensors, world, axis=0):
+    """Save each rank's DTensors as verl does. torch's fake process group opens no socket."""
+    import torch
+    import torch.distributed as dist
+    from torch.distributed.tensor import DeviceMesh, Shard, distribute_tensor
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    folder.mkdir(parents=True, exist_ok=True)
+    for rank in range(world):
+        dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=world)
+        try:
+            mesh = DeviceMesh("cpu", list(range(world)))
+            state = {name: distribute_tensor(t, mesh, [Shard(axis)], src_data_rank=None) for name, t in tensors.items()}
+            torch.save(state, folder / f"model_world_size_{world}_rank_{rank}.pt")
+        finally:
+            dist.destroy_process_group()
+    return folder

@@ -1,9 +1,12 @@
 """Which paths form a stream, and in which order."""
 
+import json
 import os
 
 import pytest
 
+from monitor.config.settings import Folder
+from monitor.daemon.discovery import survey_folder
 from monitor.naming.scan import Scanner
 from monitor.naming.settings import Grouping
 
@@ -170,3 +173,26 @@ def test_federations(tmp_path):
     layout = {"global_pattern": "r{round}/server.pt", "client_pattern": "r{round}/{client}.pt"}
     found = streams(tmp_path / "own", ["r1/server.pt", "r1/a.pt", "r2/a.pt"], federation=layout)
     assert found == {"w/global": [1], "w/clients/a": [1, 2]}
+
+
+@pytest.mark.parametrize("shard", ["model.safetensors-0000{}-of-00002", "ft-model-0000{}-of-00002", "piece_{}"])
+def test_the_index_says_which_files_are_its_shards(tmp_path, shard):
+    shards = [f"{shard.format(number)}.safetensors" for number in (1, 2)]
+    (tmp_path / "step-1").mkdir()
+    (tmp_path / "step-1/model.safetensors.index.json").write_text(
+        json.dumps({"weight_map": dict(zip("ab", shards, strict=True))})
+    )
+    others = ["model-00001-of-00003.safetensors", "ema.safetensors"]
+    candidates, skipped = scan(tmp_path, [f"step-1/{name}" for name in (*shards, *others)])
+    assert {c.place.stream: len(c.version.stats) for c in candidates} == {"w/step-N": 3, "w/step-N/ema": 1}
+    assert skipped == {f"step-1/{others[0]}": "a shard that the index does not list"}
+
+
+def test_runs_in_formats_that_we_do_not_read_are_named(tmp_path):
+    tensorflow = [f"model.ckpt-{step}.{part}" for step in (1, 2) for part in ("index", "data-00000-of-00001")]
+    assert scan(tmp_path, [*tensorflow, "vectors.index", "export/net.tflite"])[0] == []
+    unread = survey_folder(Folder(path=tmp_path, name="w"), tmp_path / "state")["unread"]
+    assert [(run["stream"], run["format"], len(run["paths"])) for run in unread] == [
+        ("w/export/net", "TensorFlow Lite", 1),
+        ("w/model.ckpt-N", "TensorFlow checkpoint", 2),
+    ]

@@ -24,7 +24,7 @@ class _InPlace:
         return self.stored.sequential
 
     def paths(self) -> Collection[str] | None:
-        return self.stored.paths()
+        return paths_of([self.stored])
 
 
 @dataclass(frozen=True, slots=True)

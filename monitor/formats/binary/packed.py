@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from monitor.diff.tensor import Array, Source
+from monitor.diff.tensor import Array, Source, paths_of
 from monitor.storage.files import Files
 
 
@@ -23,7 +23,7 @@ class Packed:
         return self.octets.sequential
 
     def paths(self) -> Collection[str] | None:
-        return self.octets.paths()
+        return paths_of([self.octets])
 
     def read(self, files: Files, start: int, out: Array) -> None:
         packed = np.empty(-(-len(out) * self.bits // 8), np.uint8)

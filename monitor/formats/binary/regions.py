@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from monitor.diff.tensor import Array, Contiguous, InMemory, Source
+from monitor.diff.tensor import Array, Contiguous, InMemory, Source, paths_of
 from monitor.errors import Corrupt
 from monitor.formats import filesystem
 from monitor.storage.files import Files
@@ -155,7 +155,7 @@ class Decoded:
         cursor.read(files, self.offset + start * self.dtype.itemsize, out.view(np.uint8).data)
 
     def paths(self) -> Collection[str] | None:
-        return self.coding.stored.values(OCTET).paths()
+        return paths_of([self.coding.stored.values(OCTET)])
 
 
 class RegionFile(io.RawIOBase):

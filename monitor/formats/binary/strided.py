@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from monitor.diff.tensor import CHUNK, Array, Source
+from monitor.diff.tensor import CHUNK, Array, Source, paths_of
 from monitor.formats import limits
 from monitor.storage.files import Files
 
@@ -125,7 +125,7 @@ class Strided:
         out[:] = band.values[start - band.start :][: len(out)]
 
     def paths(self) -> Collection[str] | None:
-        return self.storage.paths()
+        return paths_of([self.storage])
 
 
 def offset_of(index: Sequence[int], strides: Shape) -> int:

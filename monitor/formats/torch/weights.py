@@ -22,6 +22,7 @@ WRAPPERS = (
 )
 _OPTIMIZER = re.compile(r"(?:^|[_.])(?:optimi[sz]er|optims?(?![a-z])|opt(?=_[a-z]$|_state|$))", re.IGNORECASE)
 _SETTINGS = {"loops", "callbacks", "hyper_parameters", "hparams", "args", "config", "cfg", "train_conf", *STEP_TABLES}
+_SETTINGS.add("frozen_param_fragments")  # DeepSpeed's second copy of the frozen parameters
 _BOOKKEEPING = re.compile(
     r"(?:^|_)(?:rng|random_?states?|seeds?|(?:lr_?)?schedulers?|(?:grad|loss|amp)_?scaler|history|metrics?|losses|"
     r"data_?loader)(?:_|$)|^(?:scaler|amp)$|(?:^|_)(?:loss|acc|accuracy|score)$",
@@ -192,13 +193,20 @@ def _has_empty_table(root: object) -> bool:
 
 
 def _mark_placeholders(fields: dict[Any, Any], tensors: dict[str, Tensor]) -> None:
-    """ZeRO-3 saves each parameter with size 0; its values are spread over the optimizer's files."""
+    """Mark DeepSpeed's buffers and placeholders.
+
+    ZeRO-3 saves each parameter with size 0; its values are spread over the optimizer's files.
+    """
     if not any(key in fields for key in ("ds_version", "ds_config", "param_shapes")):
         return
     groups = fields.get("param_shapes")
     groups = groups[:64] if type(groups) is list else [groups]
     why = "it is a ZeRO-3 placeholder, whose values are in the ranks' *_optim_states.pt files"
+    listed = fields.get("buffer_names")
+    buffers = {name for name in listed if type(name) is str} if type(listed) is list else set()
     for name, tensor in tensors.items():
-        if tensor.shape == (0,):
+        if name in buffers:
+            tensors[name] = replace(tensor, role=Role.BUFFER)
+        elif tensor.shape == (0,):
             shape = next((sizes(group[name]) for group in groups if type(group) is dict and name in group), None)
             tensors[name] = Tensor(name, (0,) if shape is None else shape, tensor.dtype, 0, None, why, tensor.device)

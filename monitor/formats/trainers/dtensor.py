@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from monitor.diff.roles import Role
 from monitor.diff.tensor import Tensor
 from monitor.errors import Corrupt, Unsupported
 from monitor.formats import filesystem, layout, limits, pytorch
@@ -82,7 +83,12 @@ def _read_from_one(file: TorchFile, options: ReadOptions) -> Checkpoint | None:
     except Corrupt:
         why = "it is one rank's shard, and the other ranks' files are found only by names like model_rank0.pt"
         whole, pickled = file.checkpoint(options), file.weights(options).pickled
-        marked = {n: replace(t, undecodable=why) if is_distributed(pickled[n]) else t for n, t in whole.tensors.items()}
+        marked = {
+            name: replace(tensor, undecodable=why)
+            if is_distributed(pickled[name])
+            else replace(tensor, role=Role.BUFFER)
+            for name, tensor in whole.tensors.items()
+        }
         return replace(whole, tensors=marked)
 
 

@@ -150,7 +150,9 @@ def train_states():
     from flax.training.train_state import TrainState
 
     model, inputs = linen.Sequential([linen.Dense(6), linen.Dense(2, param_dtype="bfloat16")]), np.ones((1, 4))
-    state = TrainState.create(apply_fn=None, params=model.init(jax.random.key(0), inputs)["params"], tx=optax.adam(0.01))
+    state = TrainState.create(
+        apply_fn=None, params=model.init(jax.random.key(0), inputs)["params"], tx=optax.adam(0.01)
+    )
     for step in STEPS:
         gradients = jax.grad(lambda params: model.apply({"params": params}, inputs).sum())(state.params)
         yield step, (state := state.apply_gradients(grads=gradients))
