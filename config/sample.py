@@ -1,6 +1,6 @@
 """Writes ckptmon.toml, the commented sample, from the models that check the configuration.
 
-Run `python -m config.sample` after a change to a setting.
+Run `python -m config.sample` after a change to a setting. `python -m config.generator` writes it too.
 """
 
 import json
@@ -32,6 +32,9 @@ _EXAMPLES = {
     "scheduler": "tcp://127.0.0.1:8786",
     "retention_days": 90,
     "webhook": "http://127.0.0.1:8080/findings",
+    "public_url": "https://ckptmon.example.org",
+    "upstream": "https://ckptmon.example.org",
+    "upstream_token": "the token from `ckptmon token add`",
     "subtree": "ema",
     "global_pattern": "round-{round}/server.pt",
     "client_pattern": "round-{round}/{client}.pt",
@@ -52,7 +55,8 @@ def _key(model: type[BaseModel], name: str) -> Iterator[str]:
     field = model.model_fields[name]
     has_default = not (field.is_required() or field.default is None or field.default_factory)
     yield from textwrap.wrap(field.description or "", 110, initial_indent="## ", subsequent_indent="## ")
-    yield f"# {name} = {json.dumps(field.default if has_default else _EXAMPLES[name])}"
+    value = field.default if has_default else (field.examples or [_EXAMPLES[name]])[0]
+    yield f"# {name} = {json.dumps(value)}"
 
 
 def _table(model: type[BaseModel], path: tuple[str, ...] = ()) -> Iterator[str]:

@@ -1,1 +1,1 @@
-"""Makes the alert rules and the dashboards. Run `python -m config.generator` in the checkout."""
+"""Makes the alerts, dashboards, sample configuration and docs of rules. Run `python -m config.generator`."""

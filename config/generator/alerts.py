@@ -5,33 +5,14 @@ which some versions of Grafana would take for an environment variable when they 
 """
 
 from dataclasses import dataclass
+from typing import Any
+
+from monitor.rules.registry import RULES
+from monitor.rules.rule import Rule
 
 _STREAM, _FOLDER = "{{ .Labels.stream }}", "{{ .Labels.folder }}"
 _SITE = "{{ or .Labels.site .Labels.instance }}"
 _RECENT_SECONDS = 900
-
-_OF_STREAMS = {
-    "non_finite": "NaN or infinity in the weights",
-    "structure_changed": "Tensors were added, removed, reshaped or retyped",
-    "zeroed": "Weights have turned to zeros",
-    "update_spike": "An update is far above the recent ones",
-    "stalled": "The weights have stopped changing",
-    "rollback": "The weights went back to an earlier checkpoint's",
-    "overdue": "The next checkpoint is overdue",
-    "bad_checkpoint": "A checkpoint is corrupt, unreadable, unsupported or missed",
-    "snapshot_space": "No room for a snapshot",
-    "verify_failed": "A checkpoint differs from its reference",
-    "check_failed": "A checkpoint would not load into its model",
-    "probe_failed": "The model's outputs changed too much",
-}
-_OF_FEDERATIONS = {
-    "client_norm": "A client's update is far from its usual size",
-    "client_direction": "A client's updates have changed direction",
-    "client_duplicate": "A client sent a copy of another update",
-    "client_idle": "A client sent the global model back unchanged",
-    "client_missing": "An expected client did not report",
-    "aggregation_mismatch": "The clients' updates do not explain the global step",
-}
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +39,10 @@ def alert_name(rule: str) -> str:
     return "Ckptmon" + rule.title().replace("_", "")
 
 
+def rules_of(scope: str) -> list[Rule[Any]]:
+    return [rule for rule in RULES.values() if rule.scope == scope]
+
+
 def _finding(name: str, matcher: str, what: str, dashboard: str) -> Alert:
     # A recent finding fires at once, even one that opened and closed between two scrapes. One with an old time must
     # stay open for two minutes, since a backfill opens and closes old ones as it goes. last_over_time spans a restart.
@@ -74,13 +59,17 @@ def _finding(name: str, matcher: str, what: str, dashboard: str) -> Alert:
     return Alert(name, expression, f"{what}: {_STREAM}", description)
 
 
-def _by_rule(rules: dict[str, str], dashboard: str) -> list[Alert]:
-    return [_finding(alert_name(rule), f'rule="{rule}"', what, dashboard) for rule, what in rules.items()]
+def _by_rule(scope: str) -> list[Alert]:
+    def matcher(rule: Rule[Any]) -> str:
+        # A note is no alert, so that it pages nobody under any routing.
+        return f'rule="{rule.name}"' + ', severity!="info"' * rule.has_notes
+
+    return [_finding(alert_name(rule.name), matcher(rule), rule.summary, scope.title()) for rule in rules_of(scope)]
 
 
 _OTHER = _finding(
     "CkptmonOtherFinding",
-    'rule!~"{}"'.format("|".join([*_OF_STREAMS, *_OF_FEDERATIONS])),
+    'rule!~"{}"'.format("|".join(RULES)),
     "A finding of the rule {{ .Labels.rule }}",
     "Stream",
 )
@@ -139,10 +128,26 @@ _OF_DAEMON = [
     Alert(
         "CkptmonDatabaseAway",
         "ckptmon_database_up == 0",
-        "The database is away",
+        "The database is unavailable",
         "Snapshots go on while there is room, but nothing is judged, so no new finding can alert. See the log.",
         "2m",
         "critical",
+    ),
+    Alert(
+        "CkptmonPartStopped",
+        "ckptmon_part_up == 0",
+        "The daemon's part {{ .Labels.part }} has stopped",
+        "The daemon runs, but this part of its work is not being done. Its /healthz and its log say why.",
+        "2m",
+        "critical",
+    ),
+    Alert(
+        "CkptmonTensorsUnread",
+        "ckptmon_unread_tensors > 0",
+        f"Some tensors of {_STREAM} cannot be read",
+        "No rule sees their values, so a fault in them goes unnoticed. `ckptmon inspect CHECKPOINT` gives the reason.",
+        "5m",
+        "warning",
     ),
     Alert(
         "CkptmonBacklog",
@@ -175,10 +180,18 @@ _OF_DAEMON = [
         "1m",
         "warning",
     ),
+    Alert(
+        "CkptmonNotifyFailing",
+        "increase(ckptmon_notify_failures_total[15m]) > 0",
+        "Notifications fail",
+        "Someone may not have heard of a finding: run `ckptmon findings`. The log's `notify_failed` events say why.",
+        "1m",
+        "warning",
+    ),
 ]
 
 GROUPS = {
-    "ckptmon-findings": [*_by_rule(_OF_STREAMS, "Stream"), _OTHER],
-    "ckptmon-federation": _by_rule(_OF_FEDERATIONS, "Federation"),
+    "ckptmon-findings": [*_by_rule("stream"), _OTHER],
+    "ckptmon-federation": _by_rule("federation"),
     "ckptmon-daemon": _OF_DAEMON,
 }

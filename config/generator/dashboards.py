@@ -6,6 +6,7 @@ from typing import Any
 from grafana_foundation_sdk.builders.dashboard import Dashboard, Row
 
 from config.generator import panels, queries
+from config.generator.alerts import rules_of
 from config.generator.panels import Bands, chart, label_table, linked_to_streams, number
 from config.generator.queries import matcher
 
@@ -33,10 +34,22 @@ def _laid_out(board: Dashboard, rows: Mapping[str, Sequence[Any]]) -> Dashboard:
     return board
 
 
-def _open_findings(scope: str, severity: str = ".+") -> str:
+def _open_findings(scope: str, severity: str = "warning|critical") -> str:
     """0 where a daemon answers and has none, and no data where none answers."""
     found = f'sum(ckptmon_findings_open{{{scope}, severity=~"{severity}"}})'
     return f"{found} or 0 * sum(ckptmon_database_up{{{_SITE}}})"
+
+
+def _rule_tiles() -> list[Any]:
+    """A tile for each rule of streams, which counts its open findings and notes."""
+    none = f"0 * sum(ckptmon_last_step{{{_STREAM}}})"
+    bands: Bands = ((None, "green"), (1, "orange"))
+    return [
+        number(rule.name, f'sum(ckptmon_findings_open{{{_STREAM}, rule="{rule.name}"}}) or {none}', bands=bands)
+        .description(f"{rule.raised_when}.")
+        .height(3)
+        for rule in rules_of("stream")
+    ]
 
 
 def overview() -> Dashboard:
@@ -45,7 +58,7 @@ def overview() -> Dashboard:
         number("Warnings", _open_findings(_SITE, "warning"), bands=((None, "green"), (1, "orange"))),
         number("Streams", f"count(ckptmon_last_step{{{_SITE}}})"),
         number("Daemons down", f'sum(1 - up{{job="ckptmon", {_SITE}}})', bands=_NONE_IS_GOOD),
-        number("Databases away", f"sum(1 - ckptmon_database_up{{{_SITE}}})", bands=_NONE_IS_GOOD),
+        number("Databases down", f"sum(1 - ckptmon_database_up{{{_SITE}}})", bands=_NONE_IS_GOOD),
         number("Backlog", f"sum(ckptmon_backlog_checkpoints{{{_SITE}}})"),
         linked_to_streams(
             label_table(
@@ -86,6 +99,8 @@ def overview() -> Dashboard:
             f" * ignoring (mode) group_right () (ckptmon_watch_mode{{{_SITE}}} == 1))",
             "unreadable folders",
         ).span(8),
+        label_table("Parts of the daemons", f"min by (site, part) (ckptmon_part_up{{{_SITE}}})", "works", "bool"),
+        chart("Tensors that could not be read", f"ckptmon_unread_tensors{{{_SITE}}}", "{{stream}}").span(12),
     ]
     board = panels.board("ckptmon-overview", "All streams", "Every stream, and the daemons that watch them.")
     return _laid_out(board, {"Streams": now, _HISTORY: [panels.findings(queries.ALL_FINDINGS)], "Daemons": daemon})
@@ -112,7 +127,9 @@ def stream() -> Dashboard:
             f"The relative change of each layer's most changed tensor, in the last {queries.COLUMNS} steps up to the "
             "end of the time range. Each colour is a power of ten."
         ),
-        panels.by_step("Relative change by step", queries.CHANGE_BY_STEP, "relative_change"),
+        panels.by_step("Relative change by step", queries.by_step("relative_change"), "relative_change"),
+        panels.by_step("Norm of the weights by step", queries.by_step("new_norm"), "new_norm").span(12),
+        panels.by_step("Largest weight by step", queries.by_step("max_abs"), "max_abs").span(12),
         panels.sql_table("Tensors of the latest diff, worst first", queries.LATEST_TENSORS),
         panels.sql_table("Checkpoints", queries.CHECKPOINTS),
     ]
@@ -120,6 +137,9 @@ def stream() -> Dashboard:
         chart("Relative change", of("relative_change_ratio"), "all tensors", "sci", log=True),
         chart("Largest change of an element", of("max_abs_diff"), "largest", "sci", log=True),
         chart("Cosine to the checkpoint before", of("cosine_similarity"), "cosine", "none"),
+        chart("Norm of the weights", of("weights_norm"), "all tensors", "sci", log=True),
+        chart("Largest weight", of("weights_max_abs"), "magnitude", "sci", log=True),
+        chart("Tensors that could not be read", of("unread_tensors"), "unread"),
         chart("Tensors by kind of change", of("tensors"), "{{kind}}"),
         chart("Relative change by layer", of("layer_relative_change_ratio"), "{{layer}}", "sci", log=True)
         .span(16)
@@ -128,7 +148,9 @@ def stream() -> Dashboard:
     ]
     board = panels.board("ckptmon-stream", "Stream", "One stream: its findings, and which layers moved at which step.")
     board.with_variable(panels.menu("stream", f"ckptmon_checkpoints_total{{{_SITE}}}"))
-    return _laid_out(board, {"Now": now, _HISTORY: history, "Over time": over_time})
+    return _laid_out(
+        board, {"Now": now, "Open findings by rule": _rule_tiles(), _HISTORY: history, "Over time": over_time}
+    )
 
 
 def federation() -> Dashboard:
@@ -158,6 +180,7 @@ def federation() -> Dashboard:
         panels.findings(queries.FEDERATION_FINDINGS).height(6),
         grid("Update norm over the round's median", "norm_ratio", ratios),
         grid("Cosine to the client's own recent updates", "own_cosine", cosines),
+        panels.sql_table("Findings by rule", queries.findings_by_rule(rules_of("federation"))),
         panels.sql_table("Rounds", queries.ROUNDS),
     ]
     over_time = [

@@ -8,9 +8,11 @@ import yaml
 from grafana_foundation_sdk.cog.encoder import JSONEncoder
 from grafana_foundation_sdk.models import alerting, expr, prometheus
 
-from config.generator import dashboards
-from config.generator.alerts import GROUPS, Alert
+from config import sample
+from config.generator import dashboards, docs
+from config.generator.alerts import GROUPS, Alert, alert_name
 from config.generator.panels import PROMETHEUS_UID
+from monitor.rules.registry import RULES
 
 CONFIG = Path(__file__).parent.parent
 _NOTICE = "# Made by `python -m config.generator` from config/generator/alerts.py.\n"
@@ -37,7 +39,31 @@ def generated() -> dict[str, str]:
         for number, panel in enumerate(board.panels or (), 1):
             panel.id_val = number
         files[f"grafana/dashboards/{board.uid}.json"] = JSONEncoder(sort_keys=True, indent=2).encode(board) + "\n"
+    files["prometheus/ckptmon.findings.test.yml"] = _yaml(_test_of_each_rule())
+    files[sample.FILE.name] = sample.text()
+    for page, sections in docs.generated_sections().items():
+        path = f"../docs/{page}"
+        files[path] = docs.with_sections((CONFIG / path).read_text(encoding="utf-8"), sections)
     return files
+
+
+def _test_of_each_rule() -> dict[str, object]:
+    """For `promtool test rules`: an open finding fires its own rule's alert, with its severity, unless it is a note."""
+    alerts = {rule: alert_name(rule) for rule in RULES} | {"from_a_newer_daemon": "CkptmonOtherFinding"}
+    series = [
+        {"series": f'ckptmon_findings_open{{rule="{rule}", severity="{severity}"}}', "values": "1x3"}
+        for rule in alerts
+        for severity in ("info", "warning")
+    ]
+    firing = [
+        {"labels": f'{{alertname="{alert}", rule="{rule}", severity="{severity}"}}', "value": 1}
+        for rule, alert in alerts.items()
+        for severity in ("info", "warning")
+        if not (severity == "info" and rule in RULES and RULES[rule].has_notes)
+    ]
+    check = {"eval_time": "3m", "expr": 'sum without (alertstate) (ALERTS{alertstate="firing"})', "exp_samples": firing}
+    test = {"name": "each rule has its alert", "interval": "1m", "input_series": series, "promql_expr_test": [check]}
+    return {"rule_files": ["ckptmon.rules.yml"], "evaluation_interval": "1m", "tests": [test]}
 
 
 def _yaml(content: object) -> str:

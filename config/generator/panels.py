@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from grafana_foundation_sdk.builders import common as parts
 from grafana_foundation_sdk.builders import dashboard, prometheus, stat, table, timeseries, trend
@@ -21,6 +21,7 @@ _POSTGRES = model.DataSourceRef("grafana-postgresql-datasource", "${postgres}")
 _COLOURED = common.TableColoredBackgroundCellOptions(common.TableCellBackgroundDisplayMode.BASIC)
 _WIDTHS = {"time": 170, "step": 80, "rule": 170, "severity": 90, "state": 120, "finding_id": 90, "site": 110}
 
+_Panel = TypeVar("_Panel", stat.Panel, timeseries.Panel)
 Bands = Sequence[tuple[float | None, str]]
 """Colours, each with the value that it starts at. The first starts at None."""
 
@@ -77,11 +78,16 @@ def named_values(names: Mapping[Any, tuple[str, str]]) -> model.ValueMap:
     return model.ValueMap({str(key): model.ValueMappingResult(*shown) for key, shown in names.items()})
 
 
+def _with_decimals(panel: _Panel, unit: str) -> _Panel:
+    """Grafana's scientific notation needs to be told how many digits to show."""
+    return panel.decimals(2) if unit == "sci" else panel
+
+
 def number(title: str, expression: str, unit: str = "none", bands: Bands = ((None, "text"),)) -> stat.Panel:
     query = prometheus.Dataquery().ref_id("A").expr(expression).legend_format("{{site}}").instant()
     panel = stat.Panel().title(title).datasource(_PROMETHEUS).with_target(query).span(4).height(4).unit(unit)
     panel.reduce_options(parts.ReduceDataOptions().calcs(["lastNotNull"])).graph_mode(common.BigValueGraphMode.NONE)
-    return panel.thresholds(_thresholds(bands))
+    return _with_decimals(panel, unit).thresholds(_thresholds(bands))
 
 
 def chart(title: str, expression: str, legend: str, unit: str = "short", log: bool = False) -> timeseries.Panel:
@@ -90,7 +96,7 @@ def chart(title: str, expression: str, legend: str, unit: str = "short", log: bo
     panel.line_interpolation(common.LineInterpolation.STEP_AFTER).legend(parts.VizLegendOptions().show_legend(True))
     if log:
         panel.scale_distribution(parts.ScaleDistributionConfig().type(common.ScaleDistribution.LOG).log(10))
-    return panel
+    return _with_decimals(panel, unit)
 
 
 def _table(title: str, height: int) -> table.Panel:

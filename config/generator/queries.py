@@ -1,5 +1,10 @@
 """The dashboards' SQL, and how a menu's choice enters a query as text."""
 
+from collections.abc import Iterable
+from typing import Any
+
+from monitor.rules.rule import Rule
+
 ALL = ".*"
 """The value of "All". In PromQL it also matches a series that has no such label."""
 NON_FINITE = -1
@@ -44,7 +49,7 @@ def _with_site(column: str, rows: str) -> str:
 
 def _findings(where: str) -> str:
     return f"""SELECT created_at AS time, site, stream, step, rule, severity,
-  coalesce(resolution, 'open') AS state, message, finding_id
+  coalesce(resolution, 'open') AS state, last_good_step, message, finding_id
 FROM finding_history
 WHERE {where}
   AND (resolved_at IS NULL OR resolved_at >= $__timeFrom()) AND created_at <= $__timeTo()
@@ -54,11 +59,25 @@ ORDER BY resolved_at IS NOT NULL, finding_id DESC LIMIT 500"""
 ALL_FINDINGS = _findings(_SITE)
 STREAM_FINDINGS = _findings(_STREAM)
 # By the streams' common start, since a client that has never reported is in no other view.
-FEDERATION_FINDINGS = _findings(f"""(site, CASE WHEN client IS NULL THEN substring(stream FROM '^(.*)/global$')
+_OF_FEDERATION = f"""(site, CASE WHEN client IS NULL THEN substring(stream FROM '^(.*)/global$')
     ELSE left(stream, -length('/clients/' || client)) END) IN (
   SELECT site, left(stream, -length('/clients/' || client)) FROM client_history WHERE {_FEDERATION}
   UNION SELECT site, left(stream, -length('/global')) FROM round_history WHERE {_FEDERATION}
-)""")
+)"""
+FEDERATION_FINDINGS = _findings(_OF_FEDERATION)
+
+
+def findings_by_rule(rules: Iterable[Rule[Any]]) -> str:
+    """A row for each rule of federations, also for those that have found nothing."""
+    values = ",\n  ".join("('{}', '{}')".format(rule.name, rule.summary.replace("'", "''")) for rule in rules)
+    return f"""SELECT rule, count(finding_id) FILTER (WHERE resolved_at IS NULL) AS open,
+  count(finding_id) AS total, meaning
+FROM (VALUES
+  {values}
+) AS rules (rule, meaning)
+LEFT JOIN (SELECT * FROM finding_history WHERE {_OF_FEDERATION}) AS findings USING (rule)
+GROUP BY rule, meaning ORDER BY open DESC, rule"""
+
 
 # Grafana lays out a grid's rows and columns in the order that it meets them, so the empty cells are returned too.
 HEAT_MAP = f"""WITH diffs AS (
@@ -78,12 +97,15 @@ SELECT {_with_site("layer", "layers")} AS layer, step, change
 FROM layers CROSS JOIN steps LEFT JOIN cells USING (site, layer, step)
 ORDER BY place, step"""
 
-CHANGE_BY_STEP = f"""SELECT step, site, relative_change FROM (
+
+def by_step(column: str) -> str:
+    return f"""SELECT step, site, {column} FROM (
   {_DIFFS}
 ) AS diffs ORDER BY step, site"""
 
+
 LATEST_TENSORS = f"""SELECT site, step, tensor, kind, nan_elements + inf_elements AS non_finite, relative_change,
-  max_abs_diff, changed_elements, new_shape, new_dtype
+  max_abs_diff, changed_elements, new_norm, max_abs, new_shape, new_dtype
 FROM tensor_history WHERE diff_id = ANY (ARRAY(
   SELECT max(diff_id) FROM diff_history WHERE {_STREAM} AND created_at <= $__timeTo() GROUP BY site
 ))
@@ -91,7 +113,7 @@ ORDER BY nan_elements + inf_elements > 0 IS TRUE DESC, kind IN ('value_changed',
   relative_change DESC NULLS LAST, tensor
 LIMIT 100"""
 
-CHECKPOINTS = f"""SELECT seen_at AS time, site, step, status, size_bytes, path, reason
+CHECKPOINTS = f"""SELECT seen_at AS time, site, attempt, step, status, loss, unread_tensors, size_bytes, path, reason
 FROM checkpoint_history WHERE {_STREAM} AND seen_at <= $__timeTo()
 ORDER BY checkpoint_id DESC LIMIT 100"""
 

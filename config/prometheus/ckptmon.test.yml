@@ -1,56 +1,10 @@
 # promtool test rules config/prometheus/ckptmon.test.yml
 # `expr` lists all that fires, so each case also shows that nothing else does. Time starts at 0.
+# The case for each rule's alert is generated, in ckptmon.findings.test.yml.
 rule_files: [ckptmon.rules.yml]
 evaluation_interval: 1m
 
 tests:
-  - name: each rule has its alert, with the severity of its finding
-    interval: 1m
-    input_series:
-      - { series: 'up{job="ckptmon", instance="a"}', values: 1x90 }
-      - { series: 'ckptmon_findings_open{rule="non_finite", severity="info"}', values: 1x3 }
-      - { series: 'ckptmon_findings_open{rule="structure_changed", severity="info"}', values: 1x3 }
-      - { series: 'ckptmon_findings_open{rule="zeroed", severity="info"}', values: 1x3 }
-      - { series: 'ckptmon_findings_open{rule="update_spike", severity="info"}', values: 1x3 }
-      - { series: 'ckptmon_findings_open{rule="stalled", severity="info"}', values: 1x3 }
-      - { series: 'ckptmon_findings_open{rule="rollback", severity="info"}', values: 1x3 }
-      - { series: 'ckptmon_findings_open{rule="overdue", severity="info"}', values: 1x3 }
-      - { series: 'ckptmon_findings_open{rule="bad_checkpoint", severity="info"}', values: 1x3 }
-      - { series: 'ckptmon_findings_open{rule="snapshot_space", severity="info"}', values: 1x3 }
-      - { series: 'ckptmon_findings_open{rule="client_norm", severity="info"}', values: 1x3 }
-      - { series: 'ckptmon_findings_open{rule="client_direction", severity="info"}', values: 1x3 }
-      - { series: 'ckptmon_findings_open{rule="client_duplicate", severity="info"}', values: 1x3 }
-      - { series: 'ckptmon_findings_open{rule="client_idle", severity="info"}', values: 1x3 }
-      - { series: 'ckptmon_findings_open{rule="client_missing", severity="info"}', values: 1x3 }
-      - { series: 'ckptmon_findings_open{rule="aggregation_mismatch", severity="info"}', values: 1x3 }
-      - { series: 'ckptmon_findings_open{rule="verify_failed", severity="info"}', values: 1x3 }
-      - { series: 'ckptmon_findings_open{rule="check_failed", severity="info"}', values: 1x3 }
-      - { series: 'ckptmon_findings_open{rule="probe_failed", severity="info"}', values: 1x3 }
-      - { series: 'ckptmon_findings_open{rule="from_a_newer_daemon", severity="info"}', values: 1x3 }
-    promql_expr_test:
-      - eval_time: 3m
-        expr: &firing sum without (alertstate, job, instance) (ALERTS{alertstate="firing"})
-        exp_samples:
-          - { labels: '{alertname="CkptmonNonFinite", rule="non_finite", severity="info"}', value: 1 }
-          - { labels: '{alertname="CkptmonStructureChanged", rule="structure_changed", severity="info"}', value: 1 }
-          - { labels: '{alertname="CkptmonZeroed", rule="zeroed", severity="info"}', value: 1 }
-          - { labels: '{alertname="CkptmonUpdateSpike", rule="update_spike", severity="info"}', value: 1 }
-          - { labels: '{alertname="CkptmonStalled", rule="stalled", severity="info"}', value: 1 }
-          - { labels: '{alertname="CkptmonRollback", rule="rollback", severity="info"}', value: 1 }
-          - { labels: '{alertname="CkptmonOverdue", rule="overdue", severity="info"}', value: 1 }
-          - { labels: '{alertname="CkptmonBadCheckpoint", rule="bad_checkpoint", severity="info"}', value: 1 }
-          - { labels: '{alertname="CkptmonSnapshotSpace", rule="snapshot_space", severity="info"}', value: 1 }
-          - { labels: '{alertname="CkptmonClientNorm", rule="client_norm", severity="info"}', value: 1 }
-          - { labels: '{alertname="CkptmonClientDirection", rule="client_direction", severity="info"}', value: 1 }
-          - { labels: '{alertname="CkptmonClientDuplicate", rule="client_duplicate", severity="info"}', value: 1 }
-          - { labels: '{alertname="CkptmonClientIdle", rule="client_idle", severity="info"}', value: 1 }
-          - { labels: '{alertname="CkptmonClientMissing", rule="client_missing", severity="info"}', value: 1 }
-          - { labels: '{alertname="CkptmonAggregationMismatch", rule="aggregation_mismatch", severity="info"}', value: 1 }
-          - { labels: '{alertname="CkptmonVerifyFailed", rule="verify_failed", severity="info"}', value: 1 }
-          - { labels: '{alertname="CkptmonCheckFailed", rule="check_failed", severity="info"}', value: 1 }
-          - { labels: '{alertname="CkptmonProbeFailed", rule="probe_failed", severity="info"}', value: 1 }
-          - { labels: '{alertname="CkptmonOtherFinding", rule="from_a_newer_daemon", severity="info"}', value: 1 }
-
   - name: a finding that opened and closed between two scrapes fires for 15 minutes
     interval: 1m
     input_series:
@@ -59,7 +13,7 @@ tests:
       - { series: 'ckptmon_last_finding_timestamp_seconds{stream="s", rule="non_finite", severity="critical"}', values: _x5 290x30 }
     promql_expr_test:
       - eval_time: 4m
-        expr: *firing
+        expr: &firing sum without (alertstate, job, instance) (ALERTS{alertstate="firing"})
         exp_samples: []
       - eval_time: 5m
         expr: *firing
@@ -317,5 +271,62 @@ tests:
         exp_samples:
           - { labels: '{alertname="CkptmonWebhookFailing", severity="warning"}', value: 1 }
       - eval_time: 21m
+        expr: *firing
+        exp_samples: []
+
+  - name: notifications fail
+    interval: 1m
+    input_series:
+      - { series: 'up{job="ckptmon", instance="a"}', values: 1x90 }
+      - { series: 'ckptmon_notify_failures_total', values: 0x4 1x30 }
+    promql_expr_test:
+      - eval_time: 4m
+        expr: *firing
+        exp_samples: []
+      - eval_time: 6m
+        expr: *firing
+        exp_samples:
+          - { labels: '{alertname="CkptmonNotifyFailing", severity="warning"}', value: 1 }
+      - eval_time: 21m
+        expr: *firing
+        exp_samples: []
+
+  - name: one part stays stopped, and another is restarted
+    interval: 1m
+    input_series:
+      - { series: 'up{job="ckptmon", instance="a"}', values: 1x90 }
+      - { series: 'ckptmon_part_up{part="stuck"}', values: 1 0x9 }
+      - { series: 'ckptmon_part_up{part="restarted"}', values: 1 0 1x8 }
+    promql_expr_test:
+      - eval_time: 2m
+        expr: *firing
+        exp_samples: []
+      - eval_time: 3m
+        expr: *firing
+        exp_samples:
+          - { labels: '{alertname="CkptmonPartStopped", part="stuck", severity="critical"}', value: 1 }
+
+  - name: tensors are not read
+    interval: 1m
+    input_series:
+      - { series: 'up{job="ckptmon", instance="a"}', values: 1x90 }
+      - { series: 'ckptmon_unread_tensors{stream="partly"}', values: 3x9 }
+      - { series: 'ckptmon_unread_tensors{stream="fully"}', values: 0x9 }
+    promql_expr_test:
+      - eval_time: 4m
+        expr: *firing
+        exp_samples: []
+      - eval_time: 5m
+        expr: *firing
+        exp_samples:
+          - { labels: '{alertname="CkptmonTensorsUnread", stream="partly", severity="warning"}', value: 1 }
+
+  - name: a new note is silent
+    interval: 1m
+    input_series:
+      - { series: 'up{job="ckptmon", instance="a"}', values: 1x90 }
+      - { series: 'ckptmon_last_finding_timestamp_seconds{stream="s", rule="not_training", severity="info"}', values: 0x9 }
+    promql_expr_test:
+      - eval_time: 1m
         expr: *firing
         exp_samples: []

@@ -42,6 +42,8 @@ class Rule(Generic[SettingsT]):
     kind: Literal["state", "event"] = "state"
     scope: Literal["stream", "federation"] = "stream"
     """Which alert group, runbook section and dashboard it belongs to."""
+    has_notes: bool = False
+    """Some of its findings are notes by default. Its alert leaves those out."""
 
     @property
     def severity(self) -> Severity:

@@ -10,7 +10,7 @@ from config.generator.alerts import GROUPS, alert_name
 from monitor.rules.settings import Rules
 from monitor.store.overview import Overview
 from monitor.web import metrics
-from monitor.web.exporter import Exporter
+from monitor.web.health import DaemonMonitor, Health
 from tests.operations.servers import CONFIG, ROOT, sample
 from tests.support.commands import program
 
@@ -20,11 +20,16 @@ DASHBOARDS = sorted((CONFIG / "grafana/dashboards").glob("*.json"))
 
 def exported():
     """The type of each metric, by its name."""
-    health = metrics.Health(*[0] * (len(metrics.Health.__slots__) - 1), folders={})
-    exporter = Exporter(Overview, lambda: health, lambda: True, 0)
+    health = Health(0, 0, 0, True, 0, 0, {})
+    families = [
+        metrics.of_database(True),
+        *metrics.of_daemon(health),
+        *metrics.of_history(Overview(), 0),
+        *DaemonMonitor(lambda: health, lambda: True).diff_duration.collect(),
+    ]
     return {
         family.name + "_total" * (family.type == "counter"): family.type
-        for family in exporter.registry.collect()
+        for family in families
         if family.name.startswith("ckptmon_")
     }
 
@@ -68,7 +73,7 @@ def test_panels_do_not_overlap_and_sources_exist(path):
     "command",
     [
         "promtool check config prometheus/prometheus.yml prometheus/central.yml",
-        "promtool test rules prometheus/ckptmon.test.yml",
+        "promtool test rules prometheus/ckptmon.test.yml prometheus/ckptmon.findings.test.yml",
         "amtool check-config alertmanager/alertmanager.yml",
     ],
 )
@@ -81,11 +86,25 @@ def test_with_the_servers_own_tools(command):
 def test_each_rule_has_an_alert_and_each_alert_a_case_and_a_runbook_entry():
     names = {alert.name for alert in ALERTS}
     assert {alert_name(rule) for rule in Rules.model_fields} <= names
-    assert set(re.findall(r'alertname="(\w+)"', (CONFIG / "prometheus/ckptmon.test.yml").read_text())) == names
+    cases = "".join(path.read_text() for path in CONFIG.glob("prometheus/*.test.yml"))
+    assert set(re.findall(r'alertname="(\w+)"', cases)) == names
     entries = dict(re.findall(r"^### (\w+)\n\n(.+)", (ROOT / "docs/runbook.md").read_text(), re.MULTILINE))
     assert set(entries) == names
     for rule, field in Rules.model_fields.items():
         assert entries[alert_name(rule)].startswith(f"`{rule}`, {field.default.severity}.")
+
+
+@pytest.mark.parametrize("path", DASHBOARDS, ids=lambda path: path.stem)
+def test_scientific_notation_has_decimals(path):
+    defaults = [panel.get("fieldConfig", {}).get("defaults", {}) for panel in json.loads(path.read_text())["panels"]]
+    assert {each.get("decimals") for each in defaults if each.get("unit") == "sci"} == {2}
+
+
+def test_each_rule_has_a_place_on_a_dashboard():
+    shown = "".join(path.read_text() for path in DASHBOARDS)
+    assert [
+        rule for rule in Rules.model_fields if f'"title": "{rule}"' not in shown and f"('{rule}'," not in shown
+    ] == []
 
 
 def test_the_reference_has_every_metric_and_no_other():

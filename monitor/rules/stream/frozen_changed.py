@@ -56,6 +56,7 @@ RULE: StreamRule[TensorRuleSettings] = StreamRule(
     evaluate=evaluate,
     silenced_by=NO_USABLE_WEIGHTS,
     after=("outlier",),
+    has_notes=True,
     summary="A frozen tensor has changed",
     raised_when="A tensor in `tensors.frozen` changes. A note if another one moves after five saves of standing still",
     runbook="""

@@ -39,7 +39,7 @@ RULE: StreamRule[CriticalTensorRuleSettings] = StreamRule(
     settings=CriticalTensorRuleSettings,
     evaluate=evaluate,
     judges_clients=True,
-    summary="NaN or infinity in a checkpoint",
+    summary="NaN or infinity in the weights",
     raised_when="A tensor or the optimizer's state holds NaN or infinity, in a first checkpoint too",
     runbook="""
         A tensor, or the optimizer's state, holds NaN or infinity. Training seldom recovers: stop it and resume from the

@@ -103,6 +103,7 @@ RULE: StreamRule[NotTrainingSettings] = StreamRule(
     evaluate=evaluate,
     silenced_by=NO_USABLE_WEIGHTS,
     after=("outlier",),
+    has_notes=True,
     summary="A part of the model does not train",
     raised_when="A tensor or expert stands still, or only decays, while the rest trains. "
     "A note, unless it trained before, is LoRA's B or is in `tensors.trainable`",

@@ -130,6 +130,7 @@ RULE: StreamRule[RuleSettings] = StreamRule(
     silenced_by=NO_USABLE_WEIGHTS,
     after=("rollback", "structure_changed"),
     kind="event",
+    has_notes=True,
     summary="The run went on from earlier or unrelated weights",
     raised_when="The weights are nearer to a much earlier save than to the last, or unrelated to it. "
     "A resume from an earlier checkpoint, with its step, is a note",

@@ -6,265 +6,6 @@ groups:
   folder: ckptmon
   interval: 30s
   rules:
-  - uid: CkptmonNonFinite
-    title: CkptmonNonFinite
-    condition: B
-    data:
-    - datasourceUid: ckptmon-prometheus
-      model:
-        expr: |-
-          group without () (
-          time() - ckptmon_last_finding_timestamp_seconds{rule="non_finite"} < 900
-          or
-          last_over_time(ckptmon_findings_open{rule="non_finite"}[5m]) > 0
-            and last_over_time(ckptmon_findings_open{rule="non_finite"}[5m] offset 2m) > 0
-          )
-        refId: A
-        instant: true
-        range: false
-      refId: A
-      relativeTimeRange:
-        from: 600
-        to: 0
-    - datasourceUid: __expr__
-      model:
-        expression: $A > 0
-        refId: B
-        type: math
-      refId: B
-      relativeTimeRange:
-        from: 0
-        to: 0
-    noDataState: OK
-    execErrState: KeepLast
-    for: 0s
-    labels: {}
-    annotations:
-      summary: 'NaN or infinity in the weights: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
-      description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Stream'. `ckptmon ack` ends this alert.
-      runbook: docs/runbook.md#ckptmonnonfinite
-  - uid: CkptmonStructureChanged
-    title: CkptmonStructureChanged
-    condition: B
-    data:
-    - datasourceUid: ckptmon-prometheus
-      model:
-        expr: |-
-          group without () (
-          time() - ckptmon_last_finding_timestamp_seconds{rule="structure_changed"} < 900
-          or
-          last_over_time(ckptmon_findings_open{rule="structure_changed"}[5m]) > 0
-            and last_over_time(ckptmon_findings_open{rule="structure_changed"}[5m] offset 2m) > 0
-          )
-        refId: A
-        instant: true
-        range: false
-      refId: A
-      relativeTimeRange:
-        from: 600
-        to: 0
-    - datasourceUid: __expr__
-      model:
-        expression: $A > 0
-        refId: B
-        type: math
-      refId: B
-      relativeTimeRange:
-        from: 0
-        to: 0
-    noDataState: OK
-    execErrState: KeepLast
-    for: 0s
-    labels: {}
-    annotations:
-      summary: 'Tensors were added, removed, reshaped or retyped: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
-      description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Stream'. `ckptmon ack` ends this alert.
-      runbook: docs/runbook.md#ckptmonstructurechanged
-  - uid: CkptmonZeroed
-    title: CkptmonZeroed
-    condition: B
-    data:
-    - datasourceUid: ckptmon-prometheus
-      model:
-        expr: |-
-          group without () (
-          time() - ckptmon_last_finding_timestamp_seconds{rule="zeroed"} < 900
-          or
-          last_over_time(ckptmon_findings_open{rule="zeroed"}[5m]) > 0
-            and last_over_time(ckptmon_findings_open{rule="zeroed"}[5m] offset 2m) > 0
-          )
-        refId: A
-        instant: true
-        range: false
-      refId: A
-      relativeTimeRange:
-        from: 600
-        to: 0
-    - datasourceUid: __expr__
-      model:
-        expression: $A > 0
-        refId: B
-        type: math
-      refId: B
-      relativeTimeRange:
-        from: 0
-        to: 0
-    noDataState: OK
-    execErrState: KeepLast
-    for: 0s
-    labels: {}
-    annotations:
-      summary: 'Weights have turned to zeros: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
-      description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Stream'. `ckptmon ack` ends this alert.
-      runbook: docs/runbook.md#ckptmonzeroed
-  - uid: CkptmonUpdateSpike
-    title: CkptmonUpdateSpike
-    condition: B
-    data:
-    - datasourceUid: ckptmon-prometheus
-      model:
-        expr: |-
-          group without () (
-          time() - ckptmon_last_finding_timestamp_seconds{rule="update_spike"} < 900
-          or
-          last_over_time(ckptmon_findings_open{rule="update_spike"}[5m]) > 0
-            and last_over_time(ckptmon_findings_open{rule="update_spike"}[5m] offset 2m) > 0
-          )
-        refId: A
-        instant: true
-        range: false
-      refId: A
-      relativeTimeRange:
-        from: 600
-        to: 0
-    - datasourceUid: __expr__
-      model:
-        expression: $A > 0
-        refId: B
-        type: math
-      refId: B
-      relativeTimeRange:
-        from: 0
-        to: 0
-    noDataState: OK
-    execErrState: KeepLast
-    for: 0s
-    labels: {}
-    annotations:
-      summary: 'An update is far above the recent ones: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
-      description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Stream'. `ckptmon ack` ends this alert.
-      runbook: docs/runbook.md#ckptmonupdatespike
-  - uid: CkptmonStalled
-    title: CkptmonStalled
-    condition: B
-    data:
-    - datasourceUid: ckptmon-prometheus
-      model:
-        expr: |-
-          group without () (
-          time() - ckptmon_last_finding_timestamp_seconds{rule="stalled"} < 900
-          or
-          last_over_time(ckptmon_findings_open{rule="stalled"}[5m]) > 0
-            and last_over_time(ckptmon_findings_open{rule="stalled"}[5m] offset 2m) > 0
-          )
-        refId: A
-        instant: true
-        range: false
-      refId: A
-      relativeTimeRange:
-        from: 600
-        to: 0
-    - datasourceUid: __expr__
-      model:
-        expression: $A > 0
-        refId: B
-        type: math
-      refId: B
-      relativeTimeRange:
-        from: 0
-        to: 0
-    noDataState: OK
-    execErrState: KeepLast
-    for: 0s
-    labels: {}
-    annotations:
-      summary: 'The weights have stopped changing: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
-      description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Stream'. `ckptmon ack` ends this alert.
-      runbook: docs/runbook.md#ckptmonstalled
-  - uid: CkptmonRollback
-    title: CkptmonRollback
-    condition: B
-    data:
-    - datasourceUid: ckptmon-prometheus
-      model:
-        expr: |-
-          group without () (
-          time() - ckptmon_last_finding_timestamp_seconds{rule="rollback"} < 900
-          or
-          last_over_time(ckptmon_findings_open{rule="rollback"}[5m]) > 0
-            and last_over_time(ckptmon_findings_open{rule="rollback"}[5m] offset 2m) > 0
-          )
-        refId: A
-        instant: true
-        range: false
-      refId: A
-      relativeTimeRange:
-        from: 600
-        to: 0
-    - datasourceUid: __expr__
-      model:
-        expression: $A > 0
-        refId: B
-        type: math
-      refId: B
-      relativeTimeRange:
-        from: 0
-        to: 0
-    noDataState: OK
-    execErrState: KeepLast
-    for: 0s
-    labels: {}
-    annotations:
-      summary: 'The weights went back to an earlier checkpoint''s: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
-      description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Stream'. `ckptmon ack` ends this alert.
-      runbook: docs/runbook.md#ckptmonrollback
-  - uid: CkptmonOverdue
-    title: CkptmonOverdue
-    condition: B
-    data:
-    - datasourceUid: ckptmon-prometheus
-      model:
-        expr: |-
-          group without () (
-          time() - ckptmon_last_finding_timestamp_seconds{rule="overdue"} < 900
-          or
-          last_over_time(ckptmon_findings_open{rule="overdue"}[5m]) > 0
-            and last_over_time(ckptmon_findings_open{rule="overdue"}[5m] offset 2m) > 0
-          )
-        refId: A
-        instant: true
-        range: false
-      refId: A
-      relativeTimeRange:
-        from: 600
-        to: 0
-    - datasourceUid: __expr__
-      model:
-        expression: $A > 0
-        refId: B
-        type: math
-      refId: B
-      relativeTimeRange:
-        from: 0
-        to: 0
-    noDataState: OK
-    execErrState: KeepLast
-    for: 0s
-    labels: {}
-    annotations:
-      summary: 'The next checkpoint is overdue: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
-      description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Stream'. `ckptmon ack` ends this alert.
-      runbook: docs/runbook.md#ckptmonoverdue
   - uid: CkptmonBadCheckpoint
     title: CkptmonBadCheckpoint
     condition: B
@@ -273,10 +14,10 @@ groups:
       model:
         expr: |-
           group without () (
-          time() - ckptmon_last_finding_timestamp_seconds{rule="bad_checkpoint"} < 900
+          time() - ckptmon_last_finding_timestamp_seconds{rule="bad_checkpoint", severity!="info"} < 900
           or
-          last_over_time(ckptmon_findings_open{rule="bad_checkpoint"}[5m]) > 0
-            and last_over_time(ckptmon_findings_open{rule="bad_checkpoint"}[5m] offset 2m) > 0
+          last_over_time(ckptmon_findings_open{rule="bad_checkpoint", severity!="info"}[5m]) > 0
+            and last_over_time(ckptmon_findings_open{rule="bad_checkpoint", severity!="info"}[5m] offset 2m) > 0
           )
         refId: A
         instant: true
@@ -302,80 +43,6 @@ groups:
       summary: 'A checkpoint is corrupt, unreadable, unsupported or missed: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
       description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Stream'. `ckptmon ack` ends this alert.
       runbook: docs/runbook.md#ckptmonbadcheckpoint
-  - uid: CkptmonSnapshotSpace
-    title: CkptmonSnapshotSpace
-    condition: B
-    data:
-    - datasourceUid: ckptmon-prometheus
-      model:
-        expr: |-
-          group without () (
-          time() - ckptmon_last_finding_timestamp_seconds{rule="snapshot_space"} < 900
-          or
-          last_over_time(ckptmon_findings_open{rule="snapshot_space"}[5m]) > 0
-            and last_over_time(ckptmon_findings_open{rule="snapshot_space"}[5m] offset 2m) > 0
-          )
-        refId: A
-        instant: true
-        range: false
-      refId: A
-      relativeTimeRange:
-        from: 600
-        to: 0
-    - datasourceUid: __expr__
-      model:
-        expression: $A > 0
-        refId: B
-        type: math
-      refId: B
-      relativeTimeRange:
-        from: 0
-        to: 0
-    noDataState: OK
-    execErrState: KeepLast
-    for: 0s
-    labels: {}
-    annotations:
-      summary: 'No room for a snapshot: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
-      description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Stream'. `ckptmon ack` ends this alert.
-      runbook: docs/runbook.md#ckptmonsnapshotspace
-  - uid: CkptmonVerifyFailed
-    title: CkptmonVerifyFailed
-    condition: B
-    data:
-    - datasourceUid: ckptmon-prometheus
-      model:
-        expr: |-
-          group without () (
-          time() - ckptmon_last_finding_timestamp_seconds{rule="verify_failed"} < 900
-          or
-          last_over_time(ckptmon_findings_open{rule="verify_failed"}[5m]) > 0
-            and last_over_time(ckptmon_findings_open{rule="verify_failed"}[5m] offset 2m) > 0
-          )
-        refId: A
-        instant: true
-        range: false
-      refId: A
-      relativeTimeRange:
-        from: 600
-        to: 0
-    - datasourceUid: __expr__
-      model:
-        expression: $A > 0
-        refId: B
-        type: math
-      refId: B
-      relativeTimeRange:
-        from: 0
-        to: 0
-    noDataState: OK
-    execErrState: KeepLast
-    for: 0s
-    labels: {}
-    annotations:
-      summary: 'A checkpoint differs from its reference: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
-      description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Stream'. `ckptmon ack` ends this alert.
-      runbook: docs/runbook.md#ckptmonverifyfailed
   - uid: CkptmonCheckFailed
     title: CkptmonCheckFailed
     condition: B
@@ -384,10 +51,10 @@ groups:
       model:
         expr: |-
           group without () (
-          time() - ckptmon_last_finding_timestamp_seconds{rule="check_failed"} < 900
+          time() - ckptmon_last_finding_timestamp_seconds{rule="check_failed", severity!="info"} < 900
           or
-          last_over_time(ckptmon_findings_open{rule="check_failed"}[5m]) > 0
-            and last_over_time(ckptmon_findings_open{rule="check_failed"}[5m] offset 2m) > 0
+          last_over_time(ckptmon_findings_open{rule="check_failed", severity!="info"}[5m]) > 0
+            and last_over_time(ckptmon_findings_open{rule="check_failed", severity!="info"}[5m] offset 2m) > 0
           )
         refId: A
         instant: true
@@ -413,6 +80,302 @@ groups:
       summary: 'A checkpoint would not load into its model: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
       description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Stream'. `ckptmon ack` ends this alert.
       runbook: docs/runbook.md#ckptmoncheckfailed
+  - uid: CkptmonDiverging
+    title: CkptmonDiverging
+    condition: B
+    data:
+    - datasourceUid: ckptmon-prometheus
+      model:
+        expr: |-
+          group without () (
+          time() - ckptmon_last_finding_timestamp_seconds{rule="diverging", severity!="info"} < 900
+          or
+          last_over_time(ckptmon_findings_open{rule="diverging", severity!="info"}[5m]) > 0
+            and last_over_time(ckptmon_findings_open{rule="diverging", severity!="info"}[5m] offset 2m) > 0
+          )
+        refId: A
+        instant: true
+        range: false
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A > 0
+        refId: B
+        type: math
+      refId: B
+      relativeTimeRange:
+        from: 0
+        to: 0
+    noDataState: OK
+    execErrState: KeepLast
+    for: 0s
+    labels: {}
+    annotations:
+      summary: 'The weights or their updates keep growing: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
+      description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Stream'. `ckptmon ack` ends this alert.
+      runbook: docs/runbook.md#ckptmondiverging
+  - uid: CkptmonFrozenChanged
+    title: CkptmonFrozenChanged
+    condition: B
+    data:
+    - datasourceUid: ckptmon-prometheus
+      model:
+        expr: |-
+          group without () (
+          time() - ckptmon_last_finding_timestamp_seconds{rule="frozen_changed", severity!="info"} < 900
+          or
+          last_over_time(ckptmon_findings_open{rule="frozen_changed", severity!="info"}[5m]) > 0
+            and last_over_time(ckptmon_findings_open{rule="frozen_changed", severity!="info"}[5m] offset 2m) > 0
+          )
+        refId: A
+        instant: true
+        range: false
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A > 0
+        refId: B
+        type: math
+      refId: B
+      relativeTimeRange:
+        from: 0
+        to: 0
+    noDataState: OK
+    execErrState: KeepLast
+    for: 0s
+    labels: {}
+    annotations:
+      summary: 'A frozen tensor has changed: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
+      description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Stream'. `ckptmon ack` ends this alert.
+      runbook: docs/runbook.md#ckptmonfrozenchanged
+  - uid: CkptmonInvalidTensor
+    title: CkptmonInvalidTensor
+    condition: B
+    data:
+    - datasourceUid: ckptmon-prometheus
+      model:
+        expr: |-
+          group without () (
+          time() - ckptmon_last_finding_timestamp_seconds{rule="invalid_tensor", severity!="info"} < 900
+          or
+          last_over_time(ckptmon_findings_open{rule="invalid_tensor", severity!="info"}[5m]) > 0
+            and last_over_time(ckptmon_findings_open{rule="invalid_tensor", severity!="info"}[5m] offset 2m) > 0
+          )
+        refId: A
+        instant: true
+        range: false
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A > 0
+        refId: B
+        type: math
+      refId: B
+      relativeTimeRange:
+        from: 0
+        to: 0
+    noDataState: OK
+    execErrState: KeepLast
+    for: 0s
+    labels: {}
+    annotations:
+      summary: 'A tensor is empty, or a running variance is negative: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
+      description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Stream'. `ckptmon ack` ends this alert.
+      runbook: docs/runbook.md#ckptmoninvalidtensor
+  - uid: CkptmonNonFinite
+    title: CkptmonNonFinite
+    condition: B
+    data:
+    - datasourceUid: ckptmon-prometheus
+      model:
+        expr: |-
+          group without () (
+          time() - ckptmon_last_finding_timestamp_seconds{rule="non_finite", severity!="info"} < 900
+          or
+          last_over_time(ckptmon_findings_open{rule="non_finite", severity!="info"}[5m]) > 0
+            and last_over_time(ckptmon_findings_open{rule="non_finite", severity!="info"}[5m] offset 2m) > 0
+          )
+        refId: A
+        instant: true
+        range: false
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A > 0
+        refId: B
+        type: math
+      refId: B
+      relativeTimeRange:
+        from: 0
+        to: 0
+    noDataState: OK
+    execErrState: KeepLast
+    for: 0s
+    labels: {}
+    annotations:
+      summary: 'NaN or infinity in a checkpoint: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
+      description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Stream'. `ckptmon ack` ends this alert.
+      runbook: docs/runbook.md#ckptmonnonfinite
+  - uid: CkptmonNotTraining
+    title: CkptmonNotTraining
+    condition: B
+    data:
+    - datasourceUid: ckptmon-prometheus
+      model:
+        expr: |-
+          group without () (
+          time() - ckptmon_last_finding_timestamp_seconds{rule="not_training", severity!="info"} < 900
+          or
+          last_over_time(ckptmon_findings_open{rule="not_training", severity!="info"}[5m]) > 0
+            and last_over_time(ckptmon_findings_open{rule="not_training", severity!="info"}[5m] offset 2m) > 0
+          )
+        refId: A
+        instant: true
+        range: false
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A > 0
+        refId: B
+        type: math
+      refId: B
+      relativeTimeRange:
+        from: 0
+        to: 0
+    noDataState: OK
+    execErrState: KeepLast
+    for: 0s
+    labels: {}
+    annotations:
+      summary: 'A part of the model does not train: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
+      description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Stream'. `ckptmon ack` ends this alert.
+      runbook: docs/runbook.md#ckptmonnottraining
+  - uid: CkptmonOptimizerReset
+    title: CkptmonOptimizerReset
+    condition: B
+    data:
+    - datasourceUid: ckptmon-prometheus
+      model:
+        expr: |-
+          group without () (
+          time() - ckptmon_last_finding_timestamp_seconds{rule="optimizer_reset", severity!="info"} < 900
+          or
+          last_over_time(ckptmon_findings_open{rule="optimizer_reset", severity!="info"}[5m]) > 0
+            and last_over_time(ckptmon_findings_open{rule="optimizer_reset", severity!="info"}[5m] offset 2m) > 0
+          )
+        refId: A
+        instant: true
+        range: false
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A > 0
+        refId: B
+        type: math
+      refId: B
+      relativeTimeRange:
+        from: 0
+        to: 0
+    noDataState: OK
+    execErrState: KeepLast
+    for: 0s
+    labels: {}
+    annotations:
+      summary: 'The optimizer''s state was reset: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
+      description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Stream'. `ckptmon ack` ends this alert.
+      runbook: docs/runbook.md#ckptmonoptimizerreset
+  - uid: CkptmonOutlier
+    title: CkptmonOutlier
+    condition: B
+    data:
+    - datasourceUid: ckptmon-prometheus
+      model:
+        expr: |-
+          group without () (
+          time() - ckptmon_last_finding_timestamp_seconds{rule="outlier", severity!="info"} < 900
+          or
+          last_over_time(ckptmon_findings_open{rule="outlier", severity!="info"}[5m]) > 0
+            and last_over_time(ckptmon_findings_open{rule="outlier", severity!="info"}[5m] offset 2m) > 0
+          )
+        refId: A
+        instant: true
+        range: false
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A > 0
+        refId: B
+        type: math
+      refId: B
+      relativeTimeRange:
+        from: 0
+        to: 0
+    noDataState: OK
+    execErrState: KeepLast
+    for: 0s
+    labels: {}
+    annotations:
+      summary: 'A few values in a tensor are far too large: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
+      description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Stream'. `ckptmon ack` ends this alert.
+      runbook: docs/runbook.md#ckptmonoutlier
+  - uid: CkptmonOverdue
+    title: CkptmonOverdue
+    condition: B
+    data:
+    - datasourceUid: ckptmon-prometheus
+      model:
+        expr: |-
+          group without () (
+          time() - ckptmon_last_finding_timestamp_seconds{rule="overdue", severity!="info"} < 900
+          or
+          last_over_time(ckptmon_findings_open{rule="overdue", severity!="info"}[5m]) > 0
+            and last_over_time(ckptmon_findings_open{rule="overdue", severity!="info"}[5m] offset 2m) > 0
+          )
+        refId: A
+        instant: true
+        range: false
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A > 0
+        refId: B
+        type: math
+      refId: B
+      relativeTimeRange:
+        from: 0
+        to: 0
+    noDataState: OK
+    execErrState: KeepLast
+    for: 0s
+    labels: {}
+    annotations:
+      summary: 'The next checkpoint is overdue: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
+      description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Stream'. `ckptmon ack` ends this alert.
+      runbook: docs/runbook.md#ckptmonoverdue
   - uid: CkptmonProbeFailed
     title: CkptmonProbeFailed
     condition: B
@@ -421,10 +384,10 @@ groups:
       model:
         expr: |-
           group without () (
-          time() - ckptmon_last_finding_timestamp_seconds{rule="probe_failed"} < 900
+          time() - ckptmon_last_finding_timestamp_seconds{rule="probe_failed", severity!="info"} < 900
           or
-          last_over_time(ckptmon_findings_open{rule="probe_failed"}[5m]) > 0
-            and last_over_time(ckptmon_findings_open{rule="probe_failed"}[5m] offset 2m) > 0
+          last_over_time(ckptmon_findings_open{rule="probe_failed", severity!="info"}[5m]) > 0
+            and last_over_time(ckptmon_findings_open{rule="probe_failed", severity!="info"}[5m] offset 2m) > 0
           )
         refId: A
         instant: true
@@ -450,6 +413,339 @@ groups:
       summary: 'The model''s outputs changed too much: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
       description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Stream'. `ckptmon ack` ends this alert.
       runbook: docs/runbook.md#ckptmonprobefailed
+  - uid: CkptmonRestarted
+    title: CkptmonRestarted
+    condition: B
+    data:
+    - datasourceUid: ckptmon-prometheus
+      model:
+        expr: |-
+          group without () (
+          time() - ckptmon_last_finding_timestamp_seconds{rule="restarted", severity!="info"} < 900
+          or
+          last_over_time(ckptmon_findings_open{rule="restarted", severity!="info"}[5m]) > 0
+            and last_over_time(ckptmon_findings_open{rule="restarted", severity!="info"}[5m] offset 2m) > 0
+          )
+        refId: A
+        instant: true
+        range: false
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A > 0
+        refId: B
+        type: math
+      refId: B
+      relativeTimeRange:
+        from: 0
+        to: 0
+    noDataState: OK
+    execErrState: KeepLast
+    for: 0s
+    labels: {}
+    annotations:
+      summary: 'The run went on from earlier or unrelated weights: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
+      description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Stream'. `ckptmon ack` ends this alert.
+      runbook: docs/runbook.md#ckptmonrestarted
+  - uid: CkptmonRollback
+    title: CkptmonRollback
+    condition: B
+    data:
+    - datasourceUid: ckptmon-prometheus
+      model:
+        expr: |-
+          group without () (
+          time() - ckptmon_last_finding_timestamp_seconds{rule="rollback", severity!="info"} < 900
+          or
+          last_over_time(ckptmon_findings_open{rule="rollback", severity!="info"}[5m]) > 0
+            and last_over_time(ckptmon_findings_open{rule="rollback", severity!="info"}[5m] offset 2m) > 0
+          )
+        refId: A
+        instant: true
+        range: false
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A > 0
+        refId: B
+        type: math
+      refId: B
+      relativeTimeRange:
+        from: 0
+        to: 0
+    noDataState: OK
+    execErrState: KeepLast
+    for: 0s
+    labels: {}
+    annotations:
+      summary: 'The weights went back to an earlier checkpoint''s: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
+      description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Stream'. `ckptmon ack` ends this alert.
+      runbook: docs/runbook.md#ckptmonrollback
+  - uid: CkptmonSnapshotSpace
+    title: CkptmonSnapshotSpace
+    condition: B
+    data:
+    - datasourceUid: ckptmon-prometheus
+      model:
+        expr: |-
+          group without () (
+          time() - ckptmon_last_finding_timestamp_seconds{rule="snapshot_space", severity!="info"} < 900
+          or
+          last_over_time(ckptmon_findings_open{rule="snapshot_space", severity!="info"}[5m]) > 0
+            and last_over_time(ckptmon_findings_open{rule="snapshot_space", severity!="info"}[5m] offset 2m) > 0
+          )
+        refId: A
+        instant: true
+        range: false
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A > 0
+        refId: B
+        type: math
+      refId: B
+      relativeTimeRange:
+        from: 0
+        to: 0
+    noDataState: OK
+    execErrState: KeepLast
+    for: 0s
+    labels: {}
+    annotations:
+      summary: 'No room for a snapshot: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
+      description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Stream'. `ckptmon ack` ends this alert.
+      runbook: docs/runbook.md#ckptmonsnapshotspace
+  - uid: CkptmonStalled
+    title: CkptmonStalled
+    condition: B
+    data:
+    - datasourceUid: ckptmon-prometheus
+      model:
+        expr: |-
+          group without () (
+          time() - ckptmon_last_finding_timestamp_seconds{rule="stalled", severity!="info"} < 900
+          or
+          last_over_time(ckptmon_findings_open{rule="stalled", severity!="info"}[5m]) > 0
+            and last_over_time(ckptmon_findings_open{rule="stalled", severity!="info"}[5m] offset 2m) > 0
+          )
+        refId: A
+        instant: true
+        range: false
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A > 0
+        refId: B
+        type: math
+      refId: B
+      relativeTimeRange:
+        from: 0
+        to: 0
+    noDataState: OK
+    execErrState: KeepLast
+    for: 0s
+    labels: {}
+    annotations:
+      summary: 'The weights have stopped changing: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
+      description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Stream'. `ckptmon ack` ends this alert.
+      runbook: docs/runbook.md#ckptmonstalled
+  - uid: CkptmonStructureChanged
+    title: CkptmonStructureChanged
+    condition: B
+    data:
+    - datasourceUid: ckptmon-prometheus
+      model:
+        expr: |-
+          group without () (
+          time() - ckptmon_last_finding_timestamp_seconds{rule="structure_changed", severity!="info"} < 900
+          or
+          last_over_time(ckptmon_findings_open{rule="structure_changed", severity!="info"}[5m]) > 0
+            and last_over_time(ckptmon_findings_open{rule="structure_changed", severity!="info"}[5m] offset 2m) > 0
+          )
+        refId: A
+        instant: true
+        range: false
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A > 0
+        refId: B
+        type: math
+      refId: B
+      relativeTimeRange:
+        from: 0
+        to: 0
+    noDataState: OK
+    execErrState: KeepLast
+    for: 0s
+    labels: {}
+    annotations:
+      summary: 'Tensors were added, removed, reshaped or retyped: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
+      description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Stream'. `ckptmon ack` ends this alert.
+      runbook: docs/runbook.md#ckptmonstructurechanged
+  - uid: CkptmonTooManyStreams
+    title: CkptmonTooManyStreams
+    condition: B
+    data:
+    - datasourceUid: ckptmon-prometheus
+      model:
+        expr: |-
+          group without () (
+          time() - ckptmon_last_finding_timestamp_seconds{rule="too_many_streams", severity!="info"} < 900
+          or
+          last_over_time(ckptmon_findings_open{rule="too_many_streams", severity!="info"}[5m]) > 0
+            and last_over_time(ckptmon_findings_open{rule="too_many_streams", severity!="info"}[5m] offset 2m) > 0
+          )
+        refId: A
+        instant: true
+        range: false
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A > 0
+        refId: B
+        type: math
+      refId: B
+      relativeTimeRange:
+        from: 0
+        to: 0
+    noDataState: OK
+    execErrState: KeepLast
+    for: 0s
+    labels: {}
+    annotations:
+      summary: 'A watched folder has too many streams: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
+      description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Stream'. `ckptmon ack` ends this alert.
+      runbook: docs/runbook.md#ckptmontoomanystreams
+  - uid: CkptmonUpdateSpike
+    title: CkptmonUpdateSpike
+    condition: B
+    data:
+    - datasourceUid: ckptmon-prometheus
+      model:
+        expr: |-
+          group without () (
+          time() - ckptmon_last_finding_timestamp_seconds{rule="update_spike", severity!="info"} < 900
+          or
+          last_over_time(ckptmon_findings_open{rule="update_spike", severity!="info"}[5m]) > 0
+            and last_over_time(ckptmon_findings_open{rule="update_spike", severity!="info"}[5m] offset 2m) > 0
+          )
+        refId: A
+        instant: true
+        range: false
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A > 0
+        refId: B
+        type: math
+      refId: B
+      relativeTimeRange:
+        from: 0
+        to: 0
+    noDataState: OK
+    execErrState: KeepLast
+    for: 0s
+    labels: {}
+    annotations:
+      summary: 'An update is far above the recent ones: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
+      description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Stream'. `ckptmon ack` ends this alert.
+      runbook: docs/runbook.md#ckptmonupdatespike
+  - uid: CkptmonVerifyFailed
+    title: CkptmonVerifyFailed
+    condition: B
+    data:
+    - datasourceUid: ckptmon-prometheus
+      model:
+        expr: |-
+          group without () (
+          time() - ckptmon_last_finding_timestamp_seconds{rule="verify_failed", severity!="info"} < 900
+          or
+          last_over_time(ckptmon_findings_open{rule="verify_failed", severity!="info"}[5m]) > 0
+            and last_over_time(ckptmon_findings_open{rule="verify_failed", severity!="info"}[5m] offset 2m) > 0
+          )
+        refId: A
+        instant: true
+        range: false
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A > 0
+        refId: B
+        type: math
+      refId: B
+      relativeTimeRange:
+        from: 0
+        to: 0
+    noDataState: OK
+    execErrState: KeepLast
+    for: 0s
+    labels: {}
+    annotations:
+      summary: 'A checkpoint differs from its reference: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
+      description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Stream'. `ckptmon ack` ends this alert.
+      runbook: docs/runbook.md#ckptmonverifyfailed
+  - uid: CkptmonZeroed
+    title: CkptmonZeroed
+    condition: B
+    data:
+    - datasourceUid: ckptmon-prometheus
+      model:
+        expr: |-
+          group without () (
+          time() - ckptmon_last_finding_timestamp_seconds{rule="zeroed", severity!="info"} < 900
+          or
+          last_over_time(ckptmon_findings_open{rule="zeroed", severity!="info"}[5m]) > 0
+            and last_over_time(ckptmon_findings_open{rule="zeroed", severity!="info"}[5m] offset 2m) > 0
+          )
+        refId: A
+        instant: true
+        range: false
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A > 0
+        refId: B
+        type: math
+      refId: B
+      relativeTimeRange:
+        from: 0
+        to: 0
+    noDataState: OK
+    execErrState: KeepLast
+    for: 0s
+    labels: {}
+    annotations:
+      summary: 'Weights have turned to zeros: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
+      description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Stream'. `ckptmon ack` ends this alert.
+      runbook: docs/runbook.md#ckptmonzeroed
   - uid: CkptmonOtherFinding
     title: CkptmonOtherFinding
     condition: B
@@ -458,10 +754,10 @@ groups:
       model:
         expr: |-
           group without () (
-          time() - ckptmon_last_finding_timestamp_seconds{rule!~"non_finite|structure_changed|zeroed|update_spike|stalled|rollback|overdue|bad_checkpoint|snapshot_space|verify_failed|check_failed|probe_failed|client_norm|client_direction|client_duplicate|client_idle|client_missing|aggregation_mismatch"} < 900
+          time() - ckptmon_last_finding_timestamp_seconds{rule!~"bad_checkpoint|check_failed|diverging|frozen_changed|invalid_tensor|non_finite|not_training|optimizer_reset|outlier|overdue|probe_failed|restarted|rollback|snapshot_space|stalled|structure_changed|too_many_streams|update_spike|verify_failed|zeroed|aggregation_mismatch|client_direction|client_duplicate|client_idle|client_missing|client_norm", severity!="info"} < 900
           or
-          last_over_time(ckptmon_findings_open{rule!~"non_finite|structure_changed|zeroed|update_spike|stalled|rollback|overdue|bad_checkpoint|snapshot_space|verify_failed|check_failed|probe_failed|client_norm|client_direction|client_duplicate|client_idle|client_missing|aggregation_mismatch"}[5m]) > 0
-            and last_over_time(ckptmon_findings_open{rule!~"non_finite|structure_changed|zeroed|update_spike|stalled|rollback|overdue|bad_checkpoint|snapshot_space|verify_failed|check_failed|probe_failed|client_norm|client_direction|client_duplicate|client_idle|client_missing|aggregation_mismatch"}[5m] offset 2m) > 0
+          last_over_time(ckptmon_findings_open{rule!~"bad_checkpoint|check_failed|diverging|frozen_changed|invalid_tensor|non_finite|not_training|optimizer_reset|outlier|overdue|probe_failed|restarted|rollback|snapshot_space|stalled|structure_changed|too_many_streams|update_spike|verify_failed|zeroed|aggregation_mismatch|client_direction|client_duplicate|client_idle|client_missing|client_norm", severity!="info"}[5m]) > 0
+            and last_over_time(ckptmon_findings_open{rule!~"bad_checkpoint|check_failed|diverging|frozen_changed|invalid_tensor|non_finite|not_training|optimizer_reset|outlier|overdue|probe_failed|restarted|rollback|snapshot_space|stalled|structure_changed|too_many_streams|update_spike|verify_failed|zeroed|aggregation_mismatch|client_direction|client_duplicate|client_idle|client_missing|client_norm", severity!="info"}[5m] offset 2m) > 0
           )
         refId: A
         instant: true
@@ -492,18 +788,18 @@ groups:
   folder: ckptmon
   interval: 30s
   rules:
-  - uid: CkptmonClientNorm
-    title: CkptmonClientNorm
+  - uid: CkptmonAggregationMismatch
+    title: CkptmonAggregationMismatch
     condition: B
     data:
     - datasourceUid: ckptmon-prometheus
       model:
         expr: |-
           group without () (
-          time() - ckptmon_last_finding_timestamp_seconds{rule="client_norm"} < 900
+          time() - ckptmon_last_finding_timestamp_seconds{rule="aggregation_mismatch", severity!="info"} < 900
           or
-          last_over_time(ckptmon_findings_open{rule="client_norm"}[5m]) > 0
-            and last_over_time(ckptmon_findings_open{rule="client_norm"}[5m] offset 2m) > 0
+          last_over_time(ckptmon_findings_open{rule="aggregation_mismatch", severity!="info"}[5m]) > 0
+            and last_over_time(ckptmon_findings_open{rule="aggregation_mismatch", severity!="info"}[5m] offset 2m) > 0
           )
         refId: A
         instant: true
@@ -526,9 +822,9 @@ groups:
     for: 0s
     labels: {}
     annotations:
-      summary: 'A client''s update is far from its usual size: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
+      summary: 'The clients'' updates do not explain the global step: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
       description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Federation'. `ckptmon ack` ends this alert.
-      runbook: docs/runbook.md#ckptmonclientnorm
+      runbook: docs/runbook.md#ckptmonaggregationmismatch
   - uid: CkptmonClientDirection
     title: CkptmonClientDirection
     condition: B
@@ -537,10 +833,10 @@ groups:
       model:
         expr: |-
           group without () (
-          time() - ckptmon_last_finding_timestamp_seconds{rule="client_direction"} < 900
+          time() - ckptmon_last_finding_timestamp_seconds{rule="client_direction", severity!="info"} < 900
           or
-          last_over_time(ckptmon_findings_open{rule="client_direction"}[5m]) > 0
-            and last_over_time(ckptmon_findings_open{rule="client_direction"}[5m] offset 2m) > 0
+          last_over_time(ckptmon_findings_open{rule="client_direction", severity!="info"}[5m]) > 0
+            and last_over_time(ckptmon_findings_open{rule="client_direction", severity!="info"}[5m] offset 2m) > 0
           )
         refId: A
         instant: true
@@ -574,10 +870,10 @@ groups:
       model:
         expr: |-
           group without () (
-          time() - ckptmon_last_finding_timestamp_seconds{rule="client_duplicate"} < 900
+          time() - ckptmon_last_finding_timestamp_seconds{rule="client_duplicate", severity!="info"} < 900
           or
-          last_over_time(ckptmon_findings_open{rule="client_duplicate"}[5m]) > 0
-            and last_over_time(ckptmon_findings_open{rule="client_duplicate"}[5m] offset 2m) > 0
+          last_over_time(ckptmon_findings_open{rule="client_duplicate", severity!="info"}[5m]) > 0
+            and last_over_time(ckptmon_findings_open{rule="client_duplicate", severity!="info"}[5m] offset 2m) > 0
           )
         refId: A
         instant: true
@@ -611,10 +907,10 @@ groups:
       model:
         expr: |-
           group without () (
-          time() - ckptmon_last_finding_timestamp_seconds{rule="client_idle"} < 900
+          time() - ckptmon_last_finding_timestamp_seconds{rule="client_idle", severity!="info"} < 900
           or
-          last_over_time(ckptmon_findings_open{rule="client_idle"}[5m]) > 0
-            and last_over_time(ckptmon_findings_open{rule="client_idle"}[5m] offset 2m) > 0
+          last_over_time(ckptmon_findings_open{rule="client_idle", severity!="info"}[5m]) > 0
+            and last_over_time(ckptmon_findings_open{rule="client_idle", severity!="info"}[5m] offset 2m) > 0
           )
         refId: A
         instant: true
@@ -648,10 +944,10 @@ groups:
       model:
         expr: |-
           group without () (
-          time() - ckptmon_last_finding_timestamp_seconds{rule="client_missing"} < 900
+          time() - ckptmon_last_finding_timestamp_seconds{rule="client_missing", severity!="info"} < 900
           or
-          last_over_time(ckptmon_findings_open{rule="client_missing"}[5m]) > 0
-            and last_over_time(ckptmon_findings_open{rule="client_missing"}[5m] offset 2m) > 0
+          last_over_time(ckptmon_findings_open{rule="client_missing", severity!="info"}[5m]) > 0
+            and last_over_time(ckptmon_findings_open{rule="client_missing", severity!="info"}[5m] offset 2m) > 0
           )
         refId: A
         instant: true
@@ -677,18 +973,18 @@ groups:
       summary: 'An expected client did not report: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
       description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Federation'. `ckptmon ack` ends this alert.
       runbook: docs/runbook.md#ckptmonclientmissing
-  - uid: CkptmonAggregationMismatch
-    title: CkptmonAggregationMismatch
+  - uid: CkptmonClientNorm
+    title: CkptmonClientNorm
     condition: B
     data:
     - datasourceUid: ckptmon-prometheus
       model:
         expr: |-
           group without () (
-          time() - ckptmon_last_finding_timestamp_seconds{rule="aggregation_mismatch"} < 900
+          time() - ckptmon_last_finding_timestamp_seconds{rule="client_norm", severity!="info"} < 900
           or
-          last_over_time(ckptmon_findings_open{rule="aggregation_mismatch"}[5m]) > 0
-            and last_over_time(ckptmon_findings_open{rule="aggregation_mismatch"}[5m] offset 2m) > 0
+          last_over_time(ckptmon_findings_open{rule="client_norm", severity!="info"}[5m]) > 0
+            and last_over_time(ckptmon_findings_open{rule="client_norm", severity!="info"}[5m] offset 2m) > 0
           )
         refId: A
         instant: true
@@ -711,9 +1007,9 @@ groups:
     for: 0s
     labels: {}
     annotations:
-      summary: 'The clients'' updates do not explain the global step: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
+      summary: 'A client''s update is far from its usual size: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
       description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Federation'. `ckptmon ack` ends this alert.
-      runbook: docs/runbook.md#ckptmonaggregationmismatch
+      runbook: docs/runbook.md#ckptmonclientnorm
 - orgId: 1
   name: ckptmon-daemon
   folder: ckptmon
@@ -963,9 +1259,79 @@ groups:
     labels:
       severity: critical
     annotations:
-      summary: The database is away at {{ or .Labels.site .Labels.instance }}
+      summary: The database is unavailable at {{ or .Labels.site .Labels.instance }}
       description: Snapshots go on while there is room, but nothing is judged, so no new finding can alert. See the log.
       runbook: docs/runbook.md#ckptmondatabaseaway
+  - uid: CkptmonPartStopped
+    title: CkptmonPartStopped
+    condition: B
+    data:
+    - datasourceUid: ckptmon-prometheus
+      model:
+        expr: |-
+          group without () (
+          ckptmon_part_up == 0
+          )
+        refId: A
+        instant: true
+        range: false
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A > 0
+        refId: B
+        type: math
+      refId: B
+      relativeTimeRange:
+        from: 0
+        to: 0
+    noDataState: OK
+    execErrState: KeepLast
+    for: 2m
+    labels:
+      severity: critical
+    annotations:
+      summary: The daemon's part {{ .Labels.part }} has stopped at {{ or .Labels.site .Labels.instance }}
+      description: The daemon runs, but this part of its work is not being done. Its /healthz and its log say why.
+      runbook: docs/runbook.md#ckptmonpartstopped
+  - uid: CkptmonTensorsUnread
+    title: CkptmonTensorsUnread
+    condition: B
+    data:
+    - datasourceUid: ckptmon-prometheus
+      model:
+        expr: |-
+          group without () (
+          ckptmon_unread_tensors > 0
+          )
+        refId: A
+        instant: true
+        range: false
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A > 0
+        refId: B
+        type: math
+      refId: B
+      relativeTimeRange:
+        from: 0
+        to: 0
+    noDataState: OK
+    execErrState: KeepLast
+    for: 5m
+    labels:
+      severity: warning
+    annotations:
+      summary: Some tensors of {{ .Labels.stream }} cannot be read at {{ or .Labels.site .Labels.instance }}
+      description: No rule sees their values, so a fault in them goes unnoticed. `ckptmon inspect CHECKPOINT` gives the reason.
+      runbook: docs/runbook.md#ckptmontensorsunread
   - uid: CkptmonBacklog
     title: CkptmonBacklog
     condition: B
@@ -1077,3 +1443,38 @@ groups:
       summary: Calls of the webhook fail at {{ or .Labels.site .Labels.instance }}
       description: 'Someone may not have heard of a finding: run `ckptmon findings`. The log''s `webhook_failed` events say why.'
       runbook: docs/runbook.md#ckptmonwebhookfailing
+  - uid: CkptmonNotifyFailing
+    title: CkptmonNotifyFailing
+    condition: B
+    data:
+    - datasourceUid: ckptmon-prometheus
+      model:
+        expr: |-
+          group without () (
+          increase(ckptmon_notify_failures_total[15m]) > 0
+          )
+        refId: A
+        instant: true
+        range: false
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A > 0
+        refId: B
+        type: math
+      refId: B
+      relativeTimeRange:
+        from: 0
+        to: 0
+    noDataState: OK
+    execErrState: KeepLast
+    for: 1m
+    labels:
+      severity: warning
+    annotations:
+      summary: Notifications fail at {{ or .Labels.site .Labels.instance }}
+      description: 'Someone may not have heard of a finding: run `ckptmon findings`. The log''s `notify_failed` events say why.'
+      runbook: docs/runbook.md#ckptmonnotifyfailing
