@@ -50,6 +50,10 @@ tests:
     values: 1x3
   - series: ckptmon_findings_open{rule="probe_failed", severity="warning"}
     values: 1x3
+  - series: ckptmon_findings_open{rule="replicas_differ", severity="info"}
+    values: 1x3
+  - series: ckptmon_findings_open{rule="replicas_differ", severity="warning"}
+    values: 1x3
   - series: ckptmon_findings_open{rule="restarted", severity="info"}
     values: 1x3
   - series: ckptmon_findings_open{rule="restarted", severity="warning"}
@@ -118,57 +122,109 @@ tests:
   - eval_time: 3m
     expr: sum without (alertstate) (ALERTS{alertstate="firing"})
     exp_samples:
+    - labels: '{alertname="CkptmonBadCheckpoint", rule="bad_checkpoint", severity="info"}'
+      value: 1
     - labels: '{alertname="CkptmonBadCheckpoint", rule="bad_checkpoint", severity="warning"}'
       value: 1
+    - labels: '{alertname="CkptmonCheckFailed", rule="check_failed", severity="info"}'
+      value: 1
     - labels: '{alertname="CkptmonCheckFailed", rule="check_failed", severity="warning"}'
+      value: 1
+    - labels: '{alertname="CkptmonDiverging", rule="diverging", severity="info"}'
       value: 1
     - labels: '{alertname="CkptmonDiverging", rule="diverging", severity="warning"}'
       value: 1
     - labels: '{alertname="CkptmonFrozenChanged", rule="frozen_changed", severity="warning"}'
       value: 1
+    - labels: '{alertname="CkptmonInvalidTensor", rule="invalid_tensor", severity="info"}'
+      value: 1
     - labels: '{alertname="CkptmonInvalidTensor", rule="invalid_tensor", severity="warning"}'
+      value: 1
+    - labels: '{alertname="CkptmonNonFinite", rule="non_finite", severity="info"}'
       value: 1
     - labels: '{alertname="CkptmonNonFinite", rule="non_finite", severity="warning"}'
       value: 1
     - labels: '{alertname="CkptmonNotTraining", rule="not_training", severity="warning"}'
       value: 1
+    - labels: '{alertname="CkptmonOptimizerReset", rule="optimizer_reset", severity="info"}'
+      value: 1
     - labels: '{alertname="CkptmonOptimizerReset", rule="optimizer_reset", severity="warning"}'
+      value: 1
+    - labels: '{alertname="CkptmonOutlier", rule="outlier", severity="info"}'
       value: 1
     - labels: '{alertname="CkptmonOutlier", rule="outlier", severity="warning"}'
       value: 1
+    - labels: '{alertname="CkptmonOverdue", rule="overdue", severity="info"}'
+      value: 1
     - labels: '{alertname="CkptmonOverdue", rule="overdue", severity="warning"}'
+      value: 1
+    - labels: '{alertname="CkptmonProbeFailed", rule="probe_failed", severity="info"}'
       value: 1
     - labels: '{alertname="CkptmonProbeFailed", rule="probe_failed", severity="warning"}'
       value: 1
+    - labels: '{alertname="CkptmonReplicasDiffer", rule="replicas_differ", severity="info"}'
+      value: 1
+    - labels: '{alertname="CkptmonReplicasDiffer", rule="replicas_differ", severity="warning"}'
+      value: 1
     - labels: '{alertname="CkptmonRestarted", rule="restarted", severity="warning"}'
+      value: 1
+    - labels: '{alertname="CkptmonRollback", rule="rollback", severity="info"}'
       value: 1
     - labels: '{alertname="CkptmonRollback", rule="rollback", severity="warning"}'
       value: 1
+    - labels: '{alertname="CkptmonSnapshotSpace", rule="snapshot_space", severity="info"}'
+      value: 1
     - labels: '{alertname="CkptmonSnapshotSpace", rule="snapshot_space", severity="warning"}'
+      value: 1
+    - labels: '{alertname="CkptmonStalled", rule="stalled", severity="info"}'
       value: 1
     - labels: '{alertname="CkptmonStalled", rule="stalled", severity="warning"}'
       value: 1
+    - labels: '{alertname="CkptmonStructureChanged", rule="structure_changed", severity="info"}'
+      value: 1
     - labels: '{alertname="CkptmonStructureChanged", rule="structure_changed", severity="warning"}'
+      value: 1
+    - labels: '{alertname="CkptmonTooManyStreams", rule="too_many_streams", severity="info"}'
       value: 1
     - labels: '{alertname="CkptmonTooManyStreams", rule="too_many_streams", severity="warning"}'
       value: 1
+    - labels: '{alertname="CkptmonUpdateSpike", rule="update_spike", severity="info"}'
+      value: 1
     - labels: '{alertname="CkptmonUpdateSpike", rule="update_spike", severity="warning"}'
+      value: 1
+    - labels: '{alertname="CkptmonVerifyFailed", rule="verify_failed", severity="info"}'
       value: 1
     - labels: '{alertname="CkptmonVerifyFailed", rule="verify_failed", severity="warning"}'
       value: 1
+    - labels: '{alertname="CkptmonZeroed", rule="zeroed", severity="info"}'
+      value: 1
     - labels: '{alertname="CkptmonZeroed", rule="zeroed", severity="warning"}'
+      value: 1
+    - labels: '{alertname="CkptmonAggregationMismatch", rule="aggregation_mismatch", severity="info"}'
       value: 1
     - labels: '{alertname="CkptmonAggregationMismatch", rule="aggregation_mismatch", severity="warning"}'
       value: 1
+    - labels: '{alertname="CkptmonClientDirection", rule="client_direction", severity="info"}'
+      value: 1
     - labels: '{alertname="CkptmonClientDirection", rule="client_direction", severity="warning"}'
+      value: 1
+    - labels: '{alertname="CkptmonClientDuplicate", rule="client_duplicate", severity="info"}'
       value: 1
     - labels: '{alertname="CkptmonClientDuplicate", rule="client_duplicate", severity="warning"}'
       value: 1
+    - labels: '{alertname="CkptmonClientIdle", rule="client_idle", severity="info"}'
+      value: 1
     - labels: '{alertname="CkptmonClientIdle", rule="client_idle", severity="warning"}'
+      value: 1
+    - labels: '{alertname="CkptmonClientMissing", rule="client_missing", severity="info"}'
       value: 1
     - labels: '{alertname="CkptmonClientMissing", rule="client_missing", severity="warning"}'
       value: 1
+    - labels: '{alertname="CkptmonClientNorm", rule="client_norm", severity="info"}'
+      value: 1
     - labels: '{alertname="CkptmonClientNorm", rule="client_norm", severity="warning"}'
+      value: 1
+    - labels: '{alertname="CkptmonOtherFinding", rule="from_a_newer_daemon", severity="info"}'
       value: 1
     - labels: '{alertname="CkptmonOtherFinding", rule="from_a_newer_daemon", severity="warning"}'
       value: 1

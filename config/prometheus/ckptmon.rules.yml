@@ -4,30 +4,30 @@ groups:
   rules:
   - alert: CkptmonBadCheckpoint
     expr: |-
-      time() - ckptmon_last_finding_timestamp_seconds{rule="bad_checkpoint", severity!="info"} < 900
+      time() - ckptmon_last_finding_timestamp_seconds{rule="bad_checkpoint"} < 900
       or
-      last_over_time(ckptmon_findings_open{rule="bad_checkpoint", severity!="info"}[5m]) > 0
-        and last_over_time(ckptmon_findings_open{rule="bad_checkpoint", severity!="info"}[5m] offset 2m) > 0
+      last_over_time(ckptmon_findings_open{rule="bad_checkpoint"}[5m]) > 0
+        and last_over_time(ckptmon_findings_open{rule="bad_checkpoint"}[5m] offset 2m) > 0
     annotations:
       summary: 'A checkpoint is corrupt, unreadable, unsupported or missed: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
       description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Stream'. `ckptmon ack` ends this alert.
       runbook: docs/runbook.md#ckptmonbadcheckpoint
   - alert: CkptmonCheckFailed
     expr: |-
-      time() - ckptmon_last_finding_timestamp_seconds{rule="check_failed", severity!="info"} < 900
+      time() - ckptmon_last_finding_timestamp_seconds{rule="check_failed"} < 900
       or
-      last_over_time(ckptmon_findings_open{rule="check_failed", severity!="info"}[5m]) > 0
-        and last_over_time(ckptmon_findings_open{rule="check_failed", severity!="info"}[5m] offset 2m) > 0
+      last_over_time(ckptmon_findings_open{rule="check_failed"}[5m]) > 0
+        and last_over_time(ckptmon_findings_open{rule="check_failed"}[5m] offset 2m) > 0
     annotations:
       summary: 'A checkpoint would not load into its model: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
       description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Stream'. `ckptmon ack` ends this alert.
       runbook: docs/runbook.md#ckptmoncheckfailed
   - alert: CkptmonDiverging
     expr: |-
-      time() - ckptmon_last_finding_timestamp_seconds{rule="diverging", severity!="info"} < 900
+      time() - ckptmon_last_finding_timestamp_seconds{rule="diverging"} < 900
       or
-      last_over_time(ckptmon_findings_open{rule="diverging", severity!="info"}[5m]) > 0
-        and last_over_time(ckptmon_findings_open{rule="diverging", severity!="info"}[5m] offset 2m) > 0
+      last_over_time(ckptmon_findings_open{rule="diverging"}[5m]) > 0
+        and last_over_time(ckptmon_findings_open{rule="diverging"}[5m] offset 2m) > 0
     annotations:
       summary: 'The weights or their updates keep growing: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
       description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Stream'. `ckptmon ack` ends this alert.
@@ -44,22 +44,22 @@ groups:
       runbook: docs/runbook.md#ckptmonfrozenchanged
   - alert: CkptmonInvalidTensor
     expr: |-
-      time() - ckptmon_last_finding_timestamp_seconds{rule="invalid_tensor", severity!="info"} < 900
+      time() - ckptmon_last_finding_timestamp_seconds{rule="invalid_tensor"} < 900
       or
-      last_over_time(ckptmon_findings_open{rule="invalid_tensor", severity!="info"}[5m]) > 0
-        and last_over_time(ckptmon_findings_open{rule="invalid_tensor", severity!="info"}[5m] offset 2m) > 0
+      last_over_time(ckptmon_findings_open{rule="invalid_tensor"}[5m]) > 0
+        and last_over_time(ckptmon_findings_open{rule="invalid_tensor"}[5m] offset 2m) > 0
     annotations:
       summary: 'A tensor is empty, or a running variance is negative: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
       description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Stream'. `ckptmon ack` ends this alert.
       runbook: docs/runbook.md#ckptmoninvalidtensor
   - alert: CkptmonNonFinite
     expr: |-
-      time() - ckptmon_last_finding_timestamp_seconds{rule="non_finite", severity!="info"} < 900
+      time() - ckptmon_last_finding_timestamp_seconds{rule="non_finite"} < 900
       or
-      last_over_time(ckptmon_findings_open{rule="non_finite", severity!="info"}[5m]) > 0
-        and last_over_time(ckptmon_findings_open{rule="non_finite", severity!="info"}[5m] offset 2m) > 0
+      last_over_time(ckptmon_findings_open{rule="non_finite"}[5m]) > 0
+        and last_over_time(ckptmon_findings_open{rule="non_finite"}[5m] offset 2m) > 0
     annotations:
-      summary: 'NaN or infinity in a checkpoint: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
+      summary: 'NaN or infinity in the weights: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
       description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Stream'. `ckptmon ack` ends this alert.
       runbook: docs/runbook.md#ckptmonnonfinite
   - alert: CkptmonNotTraining
@@ -74,44 +74,54 @@ groups:
       runbook: docs/runbook.md#ckptmonnottraining
   - alert: CkptmonOptimizerReset
     expr: |-
-      time() - ckptmon_last_finding_timestamp_seconds{rule="optimizer_reset", severity!="info"} < 900
+      time() - ckptmon_last_finding_timestamp_seconds{rule="optimizer_reset"} < 900
       or
-      last_over_time(ckptmon_findings_open{rule="optimizer_reset", severity!="info"}[5m]) > 0
-        and last_over_time(ckptmon_findings_open{rule="optimizer_reset", severity!="info"}[5m] offset 2m) > 0
+      last_over_time(ckptmon_findings_open{rule="optimizer_reset"}[5m]) > 0
+        and last_over_time(ckptmon_findings_open{rule="optimizer_reset"}[5m] offset 2m) > 0
     annotations:
       summary: 'The optimizer''s state was reset: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
       description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Stream'. `ckptmon ack` ends this alert.
       runbook: docs/runbook.md#ckptmonoptimizerreset
   - alert: CkptmonOutlier
     expr: |-
-      time() - ckptmon_last_finding_timestamp_seconds{rule="outlier", severity!="info"} < 900
+      time() - ckptmon_last_finding_timestamp_seconds{rule="outlier"} < 900
       or
-      last_over_time(ckptmon_findings_open{rule="outlier", severity!="info"}[5m]) > 0
-        and last_over_time(ckptmon_findings_open{rule="outlier", severity!="info"}[5m] offset 2m) > 0
+      last_over_time(ckptmon_findings_open{rule="outlier"}[5m]) > 0
+        and last_over_time(ckptmon_findings_open{rule="outlier"}[5m] offset 2m) > 0
     annotations:
       summary: 'A few values in a tensor are far too large: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
       description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Stream'. `ckptmon ack` ends this alert.
       runbook: docs/runbook.md#ckptmonoutlier
   - alert: CkptmonOverdue
     expr: |-
-      time() - ckptmon_last_finding_timestamp_seconds{rule="overdue", severity!="info"} < 900
+      time() - ckptmon_last_finding_timestamp_seconds{rule="overdue"} < 900
       or
-      last_over_time(ckptmon_findings_open{rule="overdue", severity!="info"}[5m]) > 0
-        and last_over_time(ckptmon_findings_open{rule="overdue", severity!="info"}[5m] offset 2m) > 0
+      last_over_time(ckptmon_findings_open{rule="overdue"}[5m]) > 0
+        and last_over_time(ckptmon_findings_open{rule="overdue"}[5m] offset 2m) > 0
     annotations:
       summary: 'The next checkpoint is overdue: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
       description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Stream'. `ckptmon ack` ends this alert.
       runbook: docs/runbook.md#ckptmonoverdue
   - alert: CkptmonProbeFailed
     expr: |-
-      time() - ckptmon_last_finding_timestamp_seconds{rule="probe_failed", severity!="info"} < 900
+      time() - ckptmon_last_finding_timestamp_seconds{rule="probe_failed"} < 900
       or
-      last_over_time(ckptmon_findings_open{rule="probe_failed", severity!="info"}[5m]) > 0
-        and last_over_time(ckptmon_findings_open{rule="probe_failed", severity!="info"}[5m] offset 2m) > 0
+      last_over_time(ckptmon_findings_open{rule="probe_failed"}[5m]) > 0
+        and last_over_time(ckptmon_findings_open{rule="probe_failed"}[5m] offset 2m) > 0
     annotations:
       summary: 'The model''s outputs changed too much: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
       description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Stream'. `ckptmon ack` ends this alert.
       runbook: docs/runbook.md#ckptmonprobefailed
+  - alert: CkptmonReplicasDiffer
+    expr: |-
+      time() - ckptmon_last_finding_timestamp_seconds{rule="replicas_differ"} < 900
+      or
+      last_over_time(ckptmon_findings_open{rule="replicas_differ"}[5m]) > 0
+        and last_over_time(ckptmon_findings_open{rule="replicas_differ"}[5m] offset 2m) > 0
+    annotations:
+      summary: 'Ranks disagree about a tensor that each holds a copy of: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
+      description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Stream'. `ckptmon ack` ends this alert.
+      runbook: docs/runbook.md#ckptmonreplicasdiffer
   - alert: CkptmonRestarted
     expr: |-
       time() - ckptmon_last_finding_timestamp_seconds{rule="restarted", severity!="info"} < 900
@@ -124,90 +134,90 @@ groups:
       runbook: docs/runbook.md#ckptmonrestarted
   - alert: CkptmonRollback
     expr: |-
-      time() - ckptmon_last_finding_timestamp_seconds{rule="rollback", severity!="info"} < 900
+      time() - ckptmon_last_finding_timestamp_seconds{rule="rollback"} < 900
       or
-      last_over_time(ckptmon_findings_open{rule="rollback", severity!="info"}[5m]) > 0
-        and last_over_time(ckptmon_findings_open{rule="rollback", severity!="info"}[5m] offset 2m) > 0
+      last_over_time(ckptmon_findings_open{rule="rollback"}[5m]) > 0
+        and last_over_time(ckptmon_findings_open{rule="rollback"}[5m] offset 2m) > 0
     annotations:
       summary: 'The weights went back to an earlier checkpoint''s: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
       description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Stream'. `ckptmon ack` ends this alert.
       runbook: docs/runbook.md#ckptmonrollback
   - alert: CkptmonSnapshotSpace
     expr: |-
-      time() - ckptmon_last_finding_timestamp_seconds{rule="snapshot_space", severity!="info"} < 900
+      time() - ckptmon_last_finding_timestamp_seconds{rule="snapshot_space"} < 900
       or
-      last_over_time(ckptmon_findings_open{rule="snapshot_space", severity!="info"}[5m]) > 0
-        and last_over_time(ckptmon_findings_open{rule="snapshot_space", severity!="info"}[5m] offset 2m) > 0
+      last_over_time(ckptmon_findings_open{rule="snapshot_space"}[5m]) > 0
+        and last_over_time(ckptmon_findings_open{rule="snapshot_space"}[5m] offset 2m) > 0
     annotations:
       summary: 'No room for a snapshot: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
       description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Stream'. `ckptmon ack` ends this alert.
       runbook: docs/runbook.md#ckptmonsnapshotspace
   - alert: CkptmonStalled
     expr: |-
-      time() - ckptmon_last_finding_timestamp_seconds{rule="stalled", severity!="info"} < 900
+      time() - ckptmon_last_finding_timestamp_seconds{rule="stalled"} < 900
       or
-      last_over_time(ckptmon_findings_open{rule="stalled", severity!="info"}[5m]) > 0
-        and last_over_time(ckptmon_findings_open{rule="stalled", severity!="info"}[5m] offset 2m) > 0
+      last_over_time(ckptmon_findings_open{rule="stalled"}[5m]) > 0
+        and last_over_time(ckptmon_findings_open{rule="stalled"}[5m] offset 2m) > 0
     annotations:
       summary: 'The weights have stopped changing: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
       description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Stream'. `ckptmon ack` ends this alert.
       runbook: docs/runbook.md#ckptmonstalled
   - alert: CkptmonStructureChanged
     expr: |-
-      time() - ckptmon_last_finding_timestamp_seconds{rule="structure_changed", severity!="info"} < 900
+      time() - ckptmon_last_finding_timestamp_seconds{rule="structure_changed"} < 900
       or
-      last_over_time(ckptmon_findings_open{rule="structure_changed", severity!="info"}[5m]) > 0
-        and last_over_time(ckptmon_findings_open{rule="structure_changed", severity!="info"}[5m] offset 2m) > 0
+      last_over_time(ckptmon_findings_open{rule="structure_changed"}[5m]) > 0
+        and last_over_time(ckptmon_findings_open{rule="structure_changed"}[5m] offset 2m) > 0
     annotations:
       summary: 'Tensors were added, removed, reshaped or retyped: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
       description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Stream'. `ckptmon ack` ends this alert.
       runbook: docs/runbook.md#ckptmonstructurechanged
   - alert: CkptmonTooManyStreams
     expr: |-
-      time() - ckptmon_last_finding_timestamp_seconds{rule="too_many_streams", severity!="info"} < 900
+      time() - ckptmon_last_finding_timestamp_seconds{rule="too_many_streams"} < 900
       or
-      last_over_time(ckptmon_findings_open{rule="too_many_streams", severity!="info"}[5m]) > 0
-        and last_over_time(ckptmon_findings_open{rule="too_many_streams", severity!="info"}[5m] offset 2m) > 0
+      last_over_time(ckptmon_findings_open{rule="too_many_streams"}[5m]) > 0
+        and last_over_time(ckptmon_findings_open{rule="too_many_streams"}[5m] offset 2m) > 0
     annotations:
       summary: 'A watched folder has too many streams: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
       description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Stream'. `ckptmon ack` ends this alert.
       runbook: docs/runbook.md#ckptmontoomanystreams
   - alert: CkptmonUpdateSpike
     expr: |-
-      time() - ckptmon_last_finding_timestamp_seconds{rule="update_spike", severity!="info"} < 900
+      time() - ckptmon_last_finding_timestamp_seconds{rule="update_spike"} < 900
       or
-      last_over_time(ckptmon_findings_open{rule="update_spike", severity!="info"}[5m]) > 0
-        and last_over_time(ckptmon_findings_open{rule="update_spike", severity!="info"}[5m] offset 2m) > 0
+      last_over_time(ckptmon_findings_open{rule="update_spike"}[5m]) > 0
+        and last_over_time(ckptmon_findings_open{rule="update_spike"}[5m] offset 2m) > 0
     annotations:
       summary: 'An update is far above the recent ones: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
       description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Stream'. `ckptmon ack` ends this alert.
       runbook: docs/runbook.md#ckptmonupdatespike
   - alert: CkptmonVerifyFailed
     expr: |-
-      time() - ckptmon_last_finding_timestamp_seconds{rule="verify_failed", severity!="info"} < 900
+      time() - ckptmon_last_finding_timestamp_seconds{rule="verify_failed"} < 900
       or
-      last_over_time(ckptmon_findings_open{rule="verify_failed", severity!="info"}[5m]) > 0
-        and last_over_time(ckptmon_findings_open{rule="verify_failed", severity!="info"}[5m] offset 2m) > 0
+      last_over_time(ckptmon_findings_open{rule="verify_failed"}[5m]) > 0
+        and last_over_time(ckptmon_findings_open{rule="verify_failed"}[5m] offset 2m) > 0
     annotations:
       summary: 'A checkpoint differs from its reference: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
       description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Stream'. `ckptmon ack` ends this alert.
       runbook: docs/runbook.md#ckptmonverifyfailed
   - alert: CkptmonZeroed
     expr: |-
-      time() - ckptmon_last_finding_timestamp_seconds{rule="zeroed", severity!="info"} < 900
+      time() - ckptmon_last_finding_timestamp_seconds{rule="zeroed"} < 900
       or
-      last_over_time(ckptmon_findings_open{rule="zeroed", severity!="info"}[5m]) > 0
-        and last_over_time(ckptmon_findings_open{rule="zeroed", severity!="info"}[5m] offset 2m) > 0
+      last_over_time(ckptmon_findings_open{rule="zeroed"}[5m]) > 0
+        and last_over_time(ckptmon_findings_open{rule="zeroed"}[5m] offset 2m) > 0
     annotations:
       summary: 'Weights have turned to zeros: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
       description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Stream'. `ckptmon ack` ends this alert.
       runbook: docs/runbook.md#ckptmonzeroed
   - alert: CkptmonOtherFinding
     expr: |-
-      time() - ckptmon_last_finding_timestamp_seconds{rule!~"bad_checkpoint|check_failed|diverging|frozen_changed|invalid_tensor|non_finite|not_training|optimizer_reset|outlier|overdue|probe_failed|restarted|rollback|snapshot_space|stalled|structure_changed|too_many_streams|update_spike|verify_failed|zeroed|aggregation_mismatch|client_direction|client_duplicate|client_idle|client_missing|client_norm", severity!="info"} < 900
+      time() - ckptmon_last_finding_timestamp_seconds{rule!~"bad_checkpoint|check_failed|diverging|frozen_changed|invalid_tensor|non_finite|not_training|optimizer_reset|outlier|overdue|probe_failed|replicas_differ|restarted|rollback|snapshot_space|stalled|structure_changed|too_many_streams|update_spike|verify_failed|zeroed|aggregation_mismatch|client_direction|client_duplicate|client_idle|client_missing|client_norm"} < 900
       or
-      last_over_time(ckptmon_findings_open{rule!~"bad_checkpoint|check_failed|diverging|frozen_changed|invalid_tensor|non_finite|not_training|optimizer_reset|outlier|overdue|probe_failed|restarted|rollback|snapshot_space|stalled|structure_changed|too_many_streams|update_spike|verify_failed|zeroed|aggregation_mismatch|client_direction|client_duplicate|client_idle|client_missing|client_norm", severity!="info"}[5m]) > 0
-        and last_over_time(ckptmon_findings_open{rule!~"bad_checkpoint|check_failed|diverging|frozen_changed|invalid_tensor|non_finite|not_training|optimizer_reset|outlier|overdue|probe_failed|restarted|rollback|snapshot_space|stalled|structure_changed|too_many_streams|update_spike|verify_failed|zeroed|aggregation_mismatch|client_direction|client_duplicate|client_idle|client_missing|client_norm", severity!="info"}[5m] offset 2m) > 0
+      last_over_time(ckptmon_findings_open{rule!~"bad_checkpoint|check_failed|diverging|frozen_changed|invalid_tensor|non_finite|not_training|optimizer_reset|outlier|overdue|probe_failed|replicas_differ|restarted|rollback|snapshot_space|stalled|structure_changed|too_many_streams|update_spike|verify_failed|zeroed|aggregation_mismatch|client_direction|client_duplicate|client_idle|client_missing|client_norm"}[5m]) > 0
+        and last_over_time(ckptmon_findings_open{rule!~"bad_checkpoint|check_failed|diverging|frozen_changed|invalid_tensor|non_finite|not_training|optimizer_reset|outlier|overdue|probe_failed|replicas_differ|restarted|rollback|snapshot_space|stalled|structure_changed|too_many_streams|update_spike|verify_failed|zeroed|aggregation_mismatch|client_direction|client_duplicate|client_idle|client_missing|client_norm"}[5m] offset 2m) > 0
     annotations:
       summary: 'A finding of the rule {{ .Labels.rule }}: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
       description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Stream'. `ckptmon ack` ends this alert.
@@ -216,60 +226,60 @@ groups:
   rules:
   - alert: CkptmonAggregationMismatch
     expr: |-
-      time() - ckptmon_last_finding_timestamp_seconds{rule="aggregation_mismatch", severity!="info"} < 900
+      time() - ckptmon_last_finding_timestamp_seconds{rule="aggregation_mismatch"} < 900
       or
-      last_over_time(ckptmon_findings_open{rule="aggregation_mismatch", severity!="info"}[5m]) > 0
-        and last_over_time(ckptmon_findings_open{rule="aggregation_mismatch", severity!="info"}[5m] offset 2m) > 0
+      last_over_time(ckptmon_findings_open{rule="aggregation_mismatch"}[5m]) > 0
+        and last_over_time(ckptmon_findings_open{rule="aggregation_mismatch"}[5m] offset 2m) > 0
     annotations:
       summary: 'The clients'' updates do not explain the global step: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
       description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Federation'. `ckptmon ack` ends this alert.
       runbook: docs/runbook.md#ckptmonaggregationmismatch
   - alert: CkptmonClientDirection
     expr: |-
-      time() - ckptmon_last_finding_timestamp_seconds{rule="client_direction", severity!="info"} < 900
+      time() - ckptmon_last_finding_timestamp_seconds{rule="client_direction"} < 900
       or
-      last_over_time(ckptmon_findings_open{rule="client_direction", severity!="info"}[5m]) > 0
-        and last_over_time(ckptmon_findings_open{rule="client_direction", severity!="info"}[5m] offset 2m) > 0
+      last_over_time(ckptmon_findings_open{rule="client_direction"}[5m]) > 0
+        and last_over_time(ckptmon_findings_open{rule="client_direction"}[5m] offset 2m) > 0
     annotations:
       summary: 'A client''s updates have changed direction: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
       description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Federation'. `ckptmon ack` ends this alert.
       runbook: docs/runbook.md#ckptmonclientdirection
   - alert: CkptmonClientDuplicate
     expr: |-
-      time() - ckptmon_last_finding_timestamp_seconds{rule="client_duplicate", severity!="info"} < 900
+      time() - ckptmon_last_finding_timestamp_seconds{rule="client_duplicate"} < 900
       or
-      last_over_time(ckptmon_findings_open{rule="client_duplicate", severity!="info"}[5m]) > 0
-        and last_over_time(ckptmon_findings_open{rule="client_duplicate", severity!="info"}[5m] offset 2m) > 0
+      last_over_time(ckptmon_findings_open{rule="client_duplicate"}[5m]) > 0
+        and last_over_time(ckptmon_findings_open{rule="client_duplicate"}[5m] offset 2m) > 0
     annotations:
       summary: 'A client sent a copy of another update: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
       description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Federation'. `ckptmon ack` ends this alert.
       runbook: docs/runbook.md#ckptmonclientduplicate
   - alert: CkptmonClientIdle
     expr: |-
-      time() - ckptmon_last_finding_timestamp_seconds{rule="client_idle", severity!="info"} < 900
+      time() - ckptmon_last_finding_timestamp_seconds{rule="client_idle"} < 900
       or
-      last_over_time(ckptmon_findings_open{rule="client_idle", severity!="info"}[5m]) > 0
-        and last_over_time(ckptmon_findings_open{rule="client_idle", severity!="info"}[5m] offset 2m) > 0
+      last_over_time(ckptmon_findings_open{rule="client_idle"}[5m]) > 0
+        and last_over_time(ckptmon_findings_open{rule="client_idle"}[5m] offset 2m) > 0
     annotations:
       summary: 'A client sent the global model back unchanged: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
       description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Federation'. `ckptmon ack` ends this alert.
       runbook: docs/runbook.md#ckptmonclientidle
   - alert: CkptmonClientMissing
     expr: |-
-      time() - ckptmon_last_finding_timestamp_seconds{rule="client_missing", severity!="info"} < 900
+      time() - ckptmon_last_finding_timestamp_seconds{rule="client_missing"} < 900
       or
-      last_over_time(ckptmon_findings_open{rule="client_missing", severity!="info"}[5m]) > 0
-        and last_over_time(ckptmon_findings_open{rule="client_missing", severity!="info"}[5m] offset 2m) > 0
+      last_over_time(ckptmon_findings_open{rule="client_missing"}[5m]) > 0
+        and last_over_time(ckptmon_findings_open{rule="client_missing"}[5m] offset 2m) > 0
     annotations:
       summary: 'An expected client did not report: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
       description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Federation'. `ckptmon ack` ends this alert.
       runbook: docs/runbook.md#ckptmonclientmissing
   - alert: CkptmonClientNorm
     expr: |-
-      time() - ckptmon_last_finding_timestamp_seconds{rule="client_norm", severity!="info"} < 900
+      time() - ckptmon_last_finding_timestamp_seconds{rule="client_norm"} < 900
       or
-      last_over_time(ckptmon_findings_open{rule="client_norm", severity!="info"}[5m]) > 0
-        and last_over_time(ckptmon_findings_open{rule="client_norm", severity!="info"}[5m] offset 2m) > 0
+      last_over_time(ckptmon_findings_open{rule="client_norm"}[5m]) > 0
+        and last_over_time(ckptmon_findings_open{rule="client_norm"}[5m] offset 2m) > 0
     annotations:
       summary: 'A client''s update is far from its usual size: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
       description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Federation'. `ckptmon ack` ends this alert.

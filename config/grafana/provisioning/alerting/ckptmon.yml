@@ -14,10 +14,10 @@ groups:
       model:
         expr: |-
           group without () (
-          time() - ckptmon_last_finding_timestamp_seconds{rule="bad_checkpoint", severity!="info"} < 900
+          time() - ckptmon_last_finding_timestamp_seconds{rule="bad_checkpoint"} < 900
           or
-          last_over_time(ckptmon_findings_open{rule="bad_checkpoint", severity!="info"}[5m]) > 0
-            and last_over_time(ckptmon_findings_open{rule="bad_checkpoint", severity!="info"}[5m] offset 2m) > 0
+          last_over_time(ckptmon_findings_open{rule="bad_checkpoint"}[5m]) > 0
+            and last_over_time(ckptmon_findings_open{rule="bad_checkpoint"}[5m] offset 2m) > 0
           )
         refId: A
         instant: true
@@ -51,10 +51,10 @@ groups:
       model:
         expr: |-
           group without () (
-          time() - ckptmon_last_finding_timestamp_seconds{rule="check_failed", severity!="info"} < 900
+          time() - ckptmon_last_finding_timestamp_seconds{rule="check_failed"} < 900
           or
-          last_over_time(ckptmon_findings_open{rule="check_failed", severity!="info"}[5m]) > 0
-            and last_over_time(ckptmon_findings_open{rule="check_failed", severity!="info"}[5m] offset 2m) > 0
+          last_over_time(ckptmon_findings_open{rule="check_failed"}[5m]) > 0
+            and last_over_time(ckptmon_findings_open{rule="check_failed"}[5m] offset 2m) > 0
           )
         refId: A
         instant: true
@@ -88,10 +88,10 @@ groups:
       model:
         expr: |-
           group without () (
-          time() - ckptmon_last_finding_timestamp_seconds{rule="diverging", severity!="info"} < 900
+          time() - ckptmon_last_finding_timestamp_seconds{rule="diverging"} < 900
           or
-          last_over_time(ckptmon_findings_open{rule="diverging", severity!="info"}[5m]) > 0
-            and last_over_time(ckptmon_findings_open{rule="diverging", severity!="info"}[5m] offset 2m) > 0
+          last_over_time(ckptmon_findings_open{rule="diverging"}[5m]) > 0
+            and last_over_time(ckptmon_findings_open{rule="diverging"}[5m] offset 2m) > 0
           )
         refId: A
         instant: true
@@ -162,10 +162,10 @@ groups:
       model:
         expr: |-
           group without () (
-          time() - ckptmon_last_finding_timestamp_seconds{rule="invalid_tensor", severity!="info"} < 900
+          time() - ckptmon_last_finding_timestamp_seconds{rule="invalid_tensor"} < 900
           or
-          last_over_time(ckptmon_findings_open{rule="invalid_tensor", severity!="info"}[5m]) > 0
-            and last_over_time(ckptmon_findings_open{rule="invalid_tensor", severity!="info"}[5m] offset 2m) > 0
+          last_over_time(ckptmon_findings_open{rule="invalid_tensor"}[5m]) > 0
+            and last_over_time(ckptmon_findings_open{rule="invalid_tensor"}[5m] offset 2m) > 0
           )
         refId: A
         instant: true
@@ -199,10 +199,10 @@ groups:
       model:
         expr: |-
           group without () (
-          time() - ckptmon_last_finding_timestamp_seconds{rule="non_finite", severity!="info"} < 900
+          time() - ckptmon_last_finding_timestamp_seconds{rule="non_finite"} < 900
           or
-          last_over_time(ckptmon_findings_open{rule="non_finite", severity!="info"}[5m]) > 0
-            and last_over_time(ckptmon_findings_open{rule="non_finite", severity!="info"}[5m] offset 2m) > 0
+          last_over_time(ckptmon_findings_open{rule="non_finite"}[5m]) > 0
+            and last_over_time(ckptmon_findings_open{rule="non_finite"}[5m] offset 2m) > 0
           )
         refId: A
         instant: true
@@ -225,7 +225,7 @@ groups:
     for: 0s
     labels: {}
     annotations:
-      summary: 'NaN or infinity in a checkpoint: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
+      summary: 'NaN or infinity in the weights: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
       description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Stream'. `ckptmon ack` ends this alert.
       runbook: docs/runbook.md#ckptmonnonfinite
   - uid: CkptmonNotTraining
@@ -273,10 +273,10 @@ groups:
       model:
         expr: |-
           group without () (
-          time() - ckptmon_last_finding_timestamp_seconds{rule="optimizer_reset", severity!="info"} < 900
+          time() - ckptmon_last_finding_timestamp_seconds{rule="optimizer_reset"} < 900
           or
-          last_over_time(ckptmon_findings_open{rule="optimizer_reset", severity!="info"}[5m]) > 0
-            and last_over_time(ckptmon_findings_open{rule="optimizer_reset", severity!="info"}[5m] offset 2m) > 0
+          last_over_time(ckptmon_findings_open{rule="optimizer_reset"}[5m]) > 0
+            and last_over_time(ckptmon_findings_open{rule="optimizer_reset"}[5m] offset 2m) > 0
           )
         refId: A
         instant: true
@@ -310,10 +310,10 @@ groups:
       model:
         expr: |-
           group without () (
-          time() - ckptmon_last_finding_timestamp_seconds{rule="outlier", severity!="info"} < 900
+          time() - ckptmon_last_finding_timestamp_seconds{rule="outlier"} < 900
           or
-          last_over_time(ckptmon_findings_open{rule="outlier", severity!="info"}[5m]) > 0
-            and last_over_time(ckptmon_findings_open{rule="outlier", severity!="info"}[5m] offset 2m) > 0
+          last_over_time(ckptmon_findings_open{rule="outlier"}[5m]) > 0
+            and last_over_time(ckptmon_findings_open{rule="outlier"}[5m] offset 2m) > 0
           )
         refId: A
         instant: true
@@ -347,10 +347,10 @@ groups:
       model:
         expr: |-
           group without () (
-          time() - ckptmon_last_finding_timestamp_seconds{rule="overdue", severity!="info"} < 900
+          time() - ckptmon_last_finding_timestamp_seconds{rule="overdue"} < 900
           or
-          last_over_time(ckptmon_findings_open{rule="overdue", severity!="info"}[5m]) > 0
-            and last_over_time(ckptmon_findings_open{rule="overdue", severity!="info"}[5m] offset 2m) > 0
+          last_over_time(ckptmon_findings_open{rule="overdue"}[5m]) > 0
+            and last_over_time(ckptmon_findings_open{rule="overdue"}[5m] offset 2m) > 0
           )
         refId: A
         instant: true
@@ -384,10 +384,10 @@ groups:
       model:
         expr: |-
           group without () (
-          time() - ckptmon_last_finding_timestamp_seconds{rule="probe_failed", severity!="info"} < 900
+          time() - ckptmon_last_finding_timestamp_seconds{rule="probe_failed"} < 900
           or
-          last_over_time(ckptmon_findings_open{rule="probe_failed", severity!="info"}[5m]) > 0
-            and last_over_time(ckptmon_findings_open{rule="probe_failed", severity!="info"}[5m] offset 2m) > 0
+          last_over_time(ckptmon_findings_open{rule="probe_failed"}[5m]) > 0
+            and last_over_time(ckptmon_findings_open{rule="probe_failed"}[5m] offset 2m) > 0
           )
         refId: A
         instant: true
@@ -413,6 +413,43 @@ groups:
       summary: 'The model''s outputs changed too much: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
       description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Stream'. `ckptmon ack` ends this alert.
       runbook: docs/runbook.md#ckptmonprobefailed
+  - uid: CkptmonReplicasDiffer
+    title: CkptmonReplicasDiffer
+    condition: B
+    data:
+    - datasourceUid: ckptmon-prometheus
+      model:
+        expr: |-
+          group without () (
+          time() - ckptmon_last_finding_timestamp_seconds{rule="replicas_differ"} < 900
+          or
+          last_over_time(ckptmon_findings_open{rule="replicas_differ"}[5m]) > 0
+            and last_over_time(ckptmon_findings_open{rule="replicas_differ"}[5m] offset 2m) > 0
+          )
+        refId: A
+        instant: true
+        range: false
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A > 0
+        refId: B
+        type: math
+      refId: B
+      relativeTimeRange:
+        from: 0
+        to: 0
+    noDataState: OK
+    execErrState: KeepLast
+    for: 0s
+    labels: {}
+    annotations:
+      summary: 'Ranks disagree about a tensor that each holds a copy of: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
+      description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Stream'. `ckptmon ack` ends this alert.
+      runbook: docs/runbook.md#ckptmonreplicasdiffer
   - uid: CkptmonRestarted
     title: CkptmonRestarted
     condition: B
@@ -458,10 +495,10 @@ groups:
       model:
         expr: |-
           group without () (
-          time() - ckptmon_last_finding_timestamp_seconds{rule="rollback", severity!="info"} < 900
+          time() - ckptmon_last_finding_timestamp_seconds{rule="rollback"} < 900
           or
-          last_over_time(ckptmon_findings_open{rule="rollback", severity!="info"}[5m]) > 0
-            and last_over_time(ckptmon_findings_open{rule="rollback", severity!="info"}[5m] offset 2m) > 0
+          last_over_time(ckptmon_findings_open{rule="rollback"}[5m]) > 0
+            and last_over_time(ckptmon_findings_open{rule="rollback"}[5m] offset 2m) > 0
           )
         refId: A
         instant: true
@@ -495,10 +532,10 @@ groups:
       model:
         expr: |-
           group without () (
-          time() - ckptmon_last_finding_timestamp_seconds{rule="snapshot_space", severity!="info"} < 900
+          time() - ckptmon_last_finding_timestamp_seconds{rule="snapshot_space"} < 900
           or
-          last_over_time(ckptmon_findings_open{rule="snapshot_space", severity!="info"}[5m]) > 0
-            and last_over_time(ckptmon_findings_open{rule="snapshot_space", severity!="info"}[5m] offset 2m) > 0
+          last_over_time(ckptmon_findings_open{rule="snapshot_space"}[5m]) > 0
+            and last_over_time(ckptmon_findings_open{rule="snapshot_space"}[5m] offset 2m) > 0
           )
         refId: A
         instant: true
@@ -532,10 +569,10 @@ groups:
       model:
         expr: |-
           group without () (
-          time() - ckptmon_last_finding_timestamp_seconds{rule="stalled", severity!="info"} < 900
+          time() - ckptmon_last_finding_timestamp_seconds{rule="stalled"} < 900
           or
-          last_over_time(ckptmon_findings_open{rule="stalled", severity!="info"}[5m]) > 0
-            and last_over_time(ckptmon_findings_open{rule="stalled", severity!="info"}[5m] offset 2m) > 0
+          last_over_time(ckptmon_findings_open{rule="stalled"}[5m]) > 0
+            and last_over_time(ckptmon_findings_open{rule="stalled"}[5m] offset 2m) > 0
           )
         refId: A
         instant: true
@@ -569,10 +606,10 @@ groups:
       model:
         expr: |-
           group without () (
-          time() - ckptmon_last_finding_timestamp_seconds{rule="structure_changed", severity!="info"} < 900
+          time() - ckptmon_last_finding_timestamp_seconds{rule="structure_changed"} < 900
           or
-          last_over_time(ckptmon_findings_open{rule="structure_changed", severity!="info"}[5m]) > 0
-            and last_over_time(ckptmon_findings_open{rule="structure_changed", severity!="info"}[5m] offset 2m) > 0
+          last_over_time(ckptmon_findings_open{rule="structure_changed"}[5m]) > 0
+            and last_over_time(ckptmon_findings_open{rule="structure_changed"}[5m] offset 2m) > 0
           )
         refId: A
         instant: true
@@ -606,10 +643,10 @@ groups:
       model:
         expr: |-
           group without () (
-          time() - ckptmon_last_finding_timestamp_seconds{rule="too_many_streams", severity!="info"} < 900
+          time() - ckptmon_last_finding_timestamp_seconds{rule="too_many_streams"} < 900
           or
-          last_over_time(ckptmon_findings_open{rule="too_many_streams", severity!="info"}[5m]) > 0
-            and last_over_time(ckptmon_findings_open{rule="too_many_streams", severity!="info"}[5m] offset 2m) > 0
+          last_over_time(ckptmon_findings_open{rule="too_many_streams"}[5m]) > 0
+            and last_over_time(ckptmon_findings_open{rule="too_many_streams"}[5m] offset 2m) > 0
           )
         refId: A
         instant: true
@@ -643,10 +680,10 @@ groups:
       model:
         expr: |-
           group without () (
-          time() - ckptmon_last_finding_timestamp_seconds{rule="update_spike", severity!="info"} < 900
+          time() - ckptmon_last_finding_timestamp_seconds{rule="update_spike"} < 900
           or
-          last_over_time(ckptmon_findings_open{rule="update_spike", severity!="info"}[5m]) > 0
-            and last_over_time(ckptmon_findings_open{rule="update_spike", severity!="info"}[5m] offset 2m) > 0
+          last_over_time(ckptmon_findings_open{rule="update_spike"}[5m]) > 0
+            and last_over_time(ckptmon_findings_open{rule="update_spike"}[5m] offset 2m) > 0
           )
         refId: A
         instant: true
@@ -680,10 +717,10 @@ groups:
       model:
         expr: |-
           group without () (
-          time() - ckptmon_last_finding_timestamp_seconds{rule="verify_failed", severity!="info"} < 900
+          time() - ckptmon_last_finding_timestamp_seconds{rule="verify_failed"} < 900
           or
-          last_over_time(ckptmon_findings_open{rule="verify_failed", severity!="info"}[5m]) > 0
-            and last_over_time(ckptmon_findings_open{rule="verify_failed", severity!="info"}[5m] offset 2m) > 0
+          last_over_time(ckptmon_findings_open{rule="verify_failed"}[5m]) > 0
+            and last_over_time(ckptmon_findings_open{rule="verify_failed"}[5m] offset 2m) > 0
           )
         refId: A
         instant: true
@@ -717,10 +754,10 @@ groups:
       model:
         expr: |-
           group without () (
-          time() - ckptmon_last_finding_timestamp_seconds{rule="zeroed", severity!="info"} < 900
+          time() - ckptmon_last_finding_timestamp_seconds{rule="zeroed"} < 900
           or
-          last_over_time(ckptmon_findings_open{rule="zeroed", severity!="info"}[5m]) > 0
-            and last_over_time(ckptmon_findings_open{rule="zeroed", severity!="info"}[5m] offset 2m) > 0
+          last_over_time(ckptmon_findings_open{rule="zeroed"}[5m]) > 0
+            and last_over_time(ckptmon_findings_open{rule="zeroed"}[5m] offset 2m) > 0
           )
         refId: A
         instant: true
@@ -754,10 +791,10 @@ groups:
       model:
         expr: |-
           group without () (
-          time() - ckptmon_last_finding_timestamp_seconds{rule!~"bad_checkpoint|check_failed|diverging|frozen_changed|invalid_tensor|non_finite|not_training|optimizer_reset|outlier|overdue|probe_failed|restarted|rollback|snapshot_space|stalled|structure_changed|too_many_streams|update_spike|verify_failed|zeroed|aggregation_mismatch|client_direction|client_duplicate|client_idle|client_missing|client_norm", severity!="info"} < 900
+          time() - ckptmon_last_finding_timestamp_seconds{rule!~"bad_checkpoint|check_failed|diverging|frozen_changed|invalid_tensor|non_finite|not_training|optimizer_reset|outlier|overdue|probe_failed|replicas_differ|restarted|rollback|snapshot_space|stalled|structure_changed|too_many_streams|update_spike|verify_failed|zeroed|aggregation_mismatch|client_direction|client_duplicate|client_idle|client_missing|client_norm"} < 900
           or
-          last_over_time(ckptmon_findings_open{rule!~"bad_checkpoint|check_failed|diverging|frozen_changed|invalid_tensor|non_finite|not_training|optimizer_reset|outlier|overdue|probe_failed|restarted|rollback|snapshot_space|stalled|structure_changed|too_many_streams|update_spike|verify_failed|zeroed|aggregation_mismatch|client_direction|client_duplicate|client_idle|client_missing|client_norm", severity!="info"}[5m]) > 0
-            and last_over_time(ckptmon_findings_open{rule!~"bad_checkpoint|check_failed|diverging|frozen_changed|invalid_tensor|non_finite|not_training|optimizer_reset|outlier|overdue|probe_failed|restarted|rollback|snapshot_space|stalled|structure_changed|too_many_streams|update_spike|verify_failed|zeroed|aggregation_mismatch|client_direction|client_duplicate|client_idle|client_missing|client_norm", severity!="info"}[5m] offset 2m) > 0
+          last_over_time(ckptmon_findings_open{rule!~"bad_checkpoint|check_failed|diverging|frozen_changed|invalid_tensor|non_finite|not_training|optimizer_reset|outlier|overdue|probe_failed|replicas_differ|restarted|rollback|snapshot_space|stalled|structure_changed|too_many_streams|update_spike|verify_failed|zeroed|aggregation_mismatch|client_direction|client_duplicate|client_idle|client_missing|client_norm"}[5m]) > 0
+            and last_over_time(ckptmon_findings_open{rule!~"bad_checkpoint|check_failed|diverging|frozen_changed|invalid_tensor|non_finite|not_training|optimizer_reset|outlier|overdue|probe_failed|replicas_differ|restarted|rollback|snapshot_space|stalled|structure_changed|too_many_streams|update_spike|verify_failed|zeroed|aggregation_mismatch|client_direction|client_duplicate|client_idle|client_missing|client_norm"}[5m] offset 2m) > 0
           )
         refId: A
         instant: true
@@ -796,10 +833,10 @@ groups:
       model:
         expr: |-
           group without () (
-          time() - ckptmon_last_finding_timestamp_seconds{rule="aggregation_mismatch", severity!="info"} < 900
+          time() - ckptmon_last_finding_timestamp_seconds{rule="aggregation_mismatch"} < 900
           or
-          last_over_time(ckptmon_findings_open{rule="aggregation_mismatch", severity!="info"}[5m]) > 0
-            and last_over_time(ckptmon_findings_open{rule="aggregation_mismatch", severity!="info"}[5m] offset 2m) > 0
+          last_over_time(ckptmon_findings_open{rule="aggregation_mismatch"}[5m]) > 0
+            and last_over_time(ckptmon_findings_open{rule="aggregation_mismatch"}[5m] offset 2m) > 0
           )
         refId: A
         instant: true
@@ -833,10 +870,10 @@ groups:
       model:
         expr: |-
           group without () (
-          time() - ckptmon_last_finding_timestamp_seconds{rule="client_direction", severity!="info"} < 900
+          time() - ckptmon_last_finding_timestamp_seconds{rule="client_direction"} < 900
           or
-          last_over_time(ckptmon_findings_open{rule="client_direction", severity!="info"}[5m]) > 0
-            and last_over_time(ckptmon_findings_open{rule="client_direction", severity!="info"}[5m] offset 2m) > 0
+          last_over_time(ckptmon_findings_open{rule="client_direction"}[5m]) > 0
+            and last_over_time(ckptmon_findings_open{rule="client_direction"}[5m] offset 2m) > 0
           )
         refId: A
         instant: true
@@ -870,10 +907,10 @@ groups:
       model:
         expr: |-
           group without () (
-          time() - ckptmon_last_finding_timestamp_seconds{rule="client_duplicate", severity!="info"} < 900
+          time() - ckptmon_last_finding_timestamp_seconds{rule="client_duplicate"} < 900
           or
-          last_over_time(ckptmon_findings_open{rule="client_duplicate", severity!="info"}[5m]) > 0
-            and last_over_time(ckptmon_findings_open{rule="client_duplicate", severity!="info"}[5m] offset 2m) > 0
+          last_over_time(ckptmon_findings_open{rule="client_duplicate"}[5m]) > 0
+            and last_over_time(ckptmon_findings_open{rule="client_duplicate"}[5m] offset 2m) > 0
           )
         refId: A
         instant: true
@@ -907,10 +944,10 @@ groups:
       model:
         expr: |-
           group without () (
-          time() - ckptmon_last_finding_timestamp_seconds{rule="client_idle", severity!="info"} < 900
+          time() - ckptmon_last_finding_timestamp_seconds{rule="client_idle"} < 900
           or
-          last_over_time(ckptmon_findings_open{rule="client_idle", severity!="info"}[5m]) > 0
-            and last_over_time(ckptmon_findings_open{rule="client_idle", severity!="info"}[5m] offset 2m) > 0
+          last_over_time(ckptmon_findings_open{rule="client_idle"}[5m]) > 0
+            and last_over_time(ckptmon_findings_open{rule="client_idle"}[5m] offset 2m) > 0
           )
         refId: A
         instant: true
@@ -944,10 +981,10 @@ groups:
       model:
         expr: |-
           group without () (
-          time() - ckptmon_last_finding_timestamp_seconds{rule="client_missing", severity!="info"} < 900
+          time() - ckptmon_last_finding_timestamp_seconds{rule="client_missing"} < 900
           or
-          last_over_time(ckptmon_findings_open{rule="client_missing", severity!="info"}[5m]) > 0
-            and last_over_time(ckptmon_findings_open{rule="client_missing", severity!="info"}[5m] offset 2m) > 0
+          last_over_time(ckptmon_findings_open{rule="client_missing"}[5m]) > 0
+            and last_over_time(ckptmon_findings_open{rule="client_missing"}[5m] offset 2m) > 0
           )
         refId: A
         instant: true
@@ -981,10 +1018,10 @@ groups:
       model:
         expr: |-
           group without () (
-          time() - ckptmon_last_finding_timestamp_seconds{rule="client_norm", severity!="info"} < 900
+          time() - ckptmon_last_finding_timestamp_seconds{rule="client_norm"} < 900
           or
-          last_over_time(ckptmon_findings_open{rule="client_norm", severity!="info"}[5m]) > 0
-            and last_over_time(ckptmon_findings_open{rule="client_norm", severity!="info"}[5m] offset 2m) > 0
+          last_over_time(ckptmon_findings_open{rule="client_norm"}[5m]) > 0
+            and last_over_time(ckptmon_findings_open{rule="client_norm"}[5m] offset 2m) > 0
           )
         refId: A
         instant: true
