@@ -28,7 +28,7 @@ def judged(rounds):
         updates = {name: compare(old, new, sketch=SketchSpec()).update for name, new in clients.items()}
         given = RoundInput(number, updates, compare(old, model, sketch=SketchSpec()).update)
         verdict = judge_round(given, memory, FederationRuleSettings())
-        first = {finding[:2]: number for finding in verdict.findings} | first
+        first = {(finding.client, finding.rule): number for finding in verdict.findings} | first
         memory, old = memory.updated(verdict.memory), model
     return first
 

@@ -1,19 +1,23 @@
-"""Judge a round: statistics and findings from its updates and a bounded memory. Pure functions.
+"""Judge a round: statistics and findings from its updates and a bounded memory. Pure functions."""
 
-A client's findings are worded to follow its name: "client-3: its update points against ...".
-"""
+import dataclasses
+from collections import defaultdict
+from collections.abc import Collection, Mapping
 
-from collections.abc import Mapping
-from dataclasses import replace
-from statistics import median_high
+from msgspec.structs import replace
 
 from monitor.diff.sketch import Update
-from monitor.rules.federation import attendance
-from monitor.rules.federation.aggregation import Fit, fit_step, is_explained, judge_step
-from monitor.rules.federation.client_rules import ClientVerdict, judge_client, steadiness
-from monitor.rules.federation.duplicates import find_copies
-from monitor.rules.federation.measures import Measured, measure, median_norm, unit
-from monitor.rules.federation.memory import ClientMemory, Memory
+from monitor.rules.federation import client_missing
+from monitor.rules.federation.aggregation_mismatch import is_explained, judge_step
+from monitor.rules.federation.client_stale import earlier_models
+from monitor.rules.federation.client_verdict import ClientVerdict, judge_client
+from monitor.rules.federation.client_weight import comparable_weights
+from monitor.rules.federation.context import RoundContext
+from monitor.rules.federation.fit import Fit, fit_step
+from monitor.rules.federation.measures import measure, median_norm, unit
+from monitor.rules.federation.memory import ClientMemory, FederationMemory, Memory
+from monitor.rules.federation.omissions import judge_omissions
+from monitor.rules.federation.rule import ClientRule, Suspicion
 from monitor.rules.federation.rule_settings import FederationRuleSettings
 from monitor.rules.federation.verdict import (
     MISMATCH,
@@ -24,83 +28,96 @@ from monitor.rules.federation.verdict import (
     RoundStatistics,
     Verdict,
 )
+from monitor.rules.registry import RULES
 
-_SMALLEST_CROWD = 3
+CLIENT_RULES = [rule for rule in RULES.values() if isinstance(rule, ClientRule)]
 _SAME = 1 - 1e-6
+_DISTURBING_SHARE = 0.3  # of the summed lengths of the weighted updates
+_DISTURBED_ROUNDS = 2
 
 
-def judge_round(given: RoundInput, memory: Memory, settings: FederationRuleSettings) -> Verdict:
-    """Call it once for each round, in order."""
-    pasts = _pasts(given, memory)
-    measured = measure(given.updates, given.last_step or memory.federation.last_step, pasts)
-    judged = _judge_clients(given.number, measured, pasts, settings)
-    findings = [RoundFinding(name, *finding) for name, each in judged.items() for finding in each.findings.items()]
+def judge_round(
+    given: RoundInput, memory: Memory, settings: FederationRuleSettings, disabled: Collection[str] = ()
+) -> Verdict:
+    """Call it once for each round, in order. A round that is judged again starts from the memory before it."""
+    pasts = {name: past.before(given.number) for name, past in _pasts(given, memory).items()}
+    last_step = given.last_step or (memory.federation.last_step if memory.federation.round != given.number else None)
+    earlier = earlier_models(given, memory.federation, last_step)
+    fit = fit_step(given.aggregated, given.step)
+    measured = measure(given.updates, last_step, pasts)
+    context = RoundContext(given, measured, pasts, memory.federation, earlier, fit, settings)
+
+    judged = _judge_clients(context, measured, disabled)
+    memories = {name: judged[name].memory if name in judged else past for name, past in pasts.items()}
+    omissions, memories = judge_omissions(given, memories)
+    missing = client_missing.find_missing(given, memory, settings)
+    findings = [*(finding for each in judged.values() for finding in each.findings), *omissions, *missing]
     clean: set[tuple[str | None, str]] = {(name, rule) for name, each in judged.items() for rule in each.clean}
-
-    missing = sorted(attendance.expected(memory, settings) - given.updates.keys())
-    why = "the settings expect it" if settings.expected_clients else "it used to report in every round"
-    findings += [RoundFinding(name, MISSING, f"it did not report in round {given.number}; {why}") for name in missing]
     clean.update((name, MISSING) for name in given.updates)
 
-    fit = fit_step(given.updates, given.step)
-    federation = replace(
-        attendance.note_attendance(given.updates.keys(), memory), round=given.number, last_step=given.step
-    )
+    federation = _remember_round(context, judged, client_missing.note_attendance(given.updates.keys(), memory))
     if (residual := fit.residual) is not None:
-        all_usable = len(measured) == len(given.updates)
-        complete = all_usable and not missing and attendance.is_usual_turnout(len(measured), memory.federation)
+        all_usable = all(given.aggregated.values())
+        complete = all_usable and not missing and client_missing.is_usual_turnout(len(pasts), memory.federation)
         if is_explained(residual, federation, settings):
             clean.add((None, MISMATCH))
         elif not complete:
-            fit = replace(fit, note="an update is missing or unusable, so the residual is not judged")
+            fit = dataclasses.replace(fit, note="an update is missing or unusable, so the residual is not judged")
         message, federation = judge_step(given.number, residual, complete, federation, settings)
         if message:
             findings.append(RoundFinding(None, MISMATCH, message))
 
-    memories = {name: judged[name].memory if name in judged else past for name, past in pasts.items()}
-    statistics = {name: _statistics(name, measured, fit) for name in pasts}
-    return Verdict(_round(given, fit), statistics, tuple(findings), frozenset(clean), Memory(federation, memories))
+    return Verdict(
+        round_statistics(given, fit),
+        {name: _client_statistics(context, name) for name in pasts},
+        tuple(finding for finding in findings if finding.rule not in disabled),
+        frozenset(clean),
+        Memory(federation, memories),
+    )
 
 
-def judge_straggler(client: str, given: RoundInput, memory: Memory, settings: FederationRuleSettings) -> Verdict:
+def judge_straggler(
+    client: str, given: RoundInput, memory: Memory, settings: FederationRuleSettings, disabled: Collection[str] = ()
+) -> Verdict:
     """Judge a client whose file came after its round was judged. Nothing changes for the other clients.
 
     `given` is that round as stored, now with this client's update and, if known, its `last_step`. `memory` is the
-    present one; the other clients' may be left out, at the price of knowing less surely who copied whom. The round's
-    statistics are returned anew, with the straggler counted.
+    present one. The round's statistics are returned anew, with the straggler counted.
     """
-    pasts = _pasts(given, memory)
-    past = pasts[client]
-    overtaken = past.round is not None and past.round >= given.number
-    measured = measure(given.updates, given.last_step, {client: past}, only=[client])
-    own = measured.get(client)
-    if own and own.nearest is not None:
-        before = {own.nearest: _without(pasts[own.nearest], given.updates[own.nearest])}
-        measured |= measure(given.updates, given.last_step, before, only=[own.nearest])
-    if own and overtaken:
+    federation, pasts = memory.federation, _pasts(given, memory)
+    overtaken = (own_round := pasts[client].round) is not None and own_round >= given.number
+    pasts |= {name: _without(past, given.updates[name]) for name, past in pasts.items() if name != client}
+    measured = measure(given.updates, given.last_step, pasts)
+    if client in measured and overtaken:
         # What is remembered is then this update's future, or this very update: no evidence of a repeat.
-        measured[client] = replace(own, repeat_cosine=None)
-        pasts[client] = replace(past, strikes={}, flagged=())
-    judged = _judge_clients(given.number, measured, pasts, settings).get(client)
+        measured[client] = dataclasses.replace(measured[client], repeat_cosine=None)
+        pasts[client] = replace(pasts[client], strikes={}, flagged=())
+    is_latest = federation.round in (None, given.number)
+    fit = fit_step(given.aggregated, given.step)
+    earlier = federation.earlier_models if is_latest else {}
+    context = RoundContext(given, measured, pasts, federation, earlier, fit, settings)
+    judged = _judge_clients(context, measured.keys() & {client}, disabled).get(client)
+    omissions, changed = judge_omissions(given, {client: judged.memory if judged else pasts[client]})
 
-    clean: set[tuple[str | None, str]] = set()
-    if memory.federation.round in (None, given.number):  # else it may have missed later rounds too
-        clean.add((client, MISSING))
+    clean: set[tuple[str | None, str]] = {(client, MISSING)} if is_latest else set()  # it may have missed later rounds
     if judged and not overtaken:
         clean.update((client, rule) for rule in judged.clean)
-    fit, federation = fit_step(given.updates, given.step), memory.federation
     counted = federation.unexplained_since is not None and federation.unexplained_since <= given.number
     if counted and fit.residual is not None and is_explained(fit.residual, federation, settings):
         # The round may have counted as a mismatch only for want of this file.
         federation = replace(federation, unexplained_since=None)
         clean.add((None, MISMATCH))
     return Verdict(
-        _round(given, fit),
-        {client: _statistics(client, measured, fit)},
-        tuple(RoundFinding(client, *finding) for finding in judged.findings.items()) if judged else (),
+        round_statistics(given, fit),
+        {client: _client_statistics(context, client)},
+        tuple(each for each in (*(judged.findings if judged else ()), *omissions) if each.rule not in disabled),
         frozenset(clean),
-        Memory(federation, {client: judged.memory} if judged and not overtaken else {}),
+        Memory(federation, {} if overtaken else changed),
     )
+
+
+def round_statistics(given: RoundInput, fit: Fit) -> RoundStatistics:
+    return RoundStatistics(len(given.updates), median_norm(given.updates.values()), fit.residual, fit.note)
 
 
 def _pasts(given: RoundInput, memory: Memory) -> dict[str, ClientMemory]:
@@ -108,29 +125,50 @@ def _pasts(given: RoundInput, memory: Memory) -> dict[str, ClientMemory]:
 
 
 def _without(past: ClientMemory, update: Update | None) -> ClientMemory:
-    """An update that has been learnt since is no proof that it continues the client's past."""
-    return replace(past, recent=past.recent[unit(past.recent) @ unit(update.direction) < _SAME]) if update else past
+    """Drop this very update, which has been learnt since: it is no proof that it continues the client's past."""
+    return past.with_sketches(past.recent[unit(past.recent) @ unit(update.direction) < _SAME]) if update else past
 
 
 def _judge_clients(
-    number: int, measured: Mapping[str, Measured], pasts: Mapping[str, ClientMemory], settings: FederationRuleSettings
+    context: RoundContext, clients: Collection[str], disabled: Collection[str]
 ) -> dict[str, ClientVerdict]:
-    copies = find_copies(measured, pasts, settings)
-    shares = [share for name, now in measured.items() if (share := steadiness(now, pasts[name])) is not None]
-    crowd = median_high(shares) if len(shares) >= _SMALLEST_CROWD else None
-    return {
-        name: judge_client(number, now, pasts[name], copies.get(name), crowd, settings)
-        for name, now in measured.items()
+    suspected: defaultdict[str, dict[str, Suspicion]] = defaultdict(dict)
+    for rule in CLIENT_RULES:
+        for name, suspicion in ({} if rule.name in disabled else rule.evaluate(context)).items():
+            if suspicion:
+                suspected[name][rule.name] = suspicion
+    weights = comparable_weights(context)
+    return {name: judge_client(context, name, CLIENT_RULES, suspected[name], weights.get(name)) for name in clients}
+
+
+def _remember_round(
+    context: RoundContext, judged: Mapping[str, ClientVerdict], memory: FederationMemory
+) -> FederationMemory:
+    given = context.given
+    stale = {name: number for name, number in memory.stale_rounds.items() if name not in judged}
+    stale |= {name: each.memory.stale_round for name, each in judged.items() if each.memory.stale_round is not None}
+    memory = replace(memory, round=given.number, stale_rounds=stale)
+    if culprits := _disturbers(context, [name for name, each in judged.items() if each.has_turned_bad]):
+        memory = replace(memory, disturbed_by=culprits, disturbed_until=given.number + _DISTURBED_ROUNDS)
+    return memory.with_sketches(context.earlier_models, given.step)
+
+
+def _disturbers(context: RoundContext, suspects: list[str]) -> tuple[str, ...]:
+    """The suspects, if their updates make up much of the global step."""
+    aggregated = context.given.aggregated.keys() & context.moving.keys()
+    weights = context.fit.weights if context.fit.is_exact else {}
+    pulls = {
+        name: context.moving[name].norm * abs(weights.get(name, context.profile(name).examples or 1.0))
+        for name in aggregated
     }
+    culprits = tuple(name for name in suspects if name in pulls)
+    return culprits if sum(pulls[name] for name in culprits) > _DISTURBING_SHARE * sum(pulls.values()) else ()
 
 
-def _round(given: RoundInput, fit: Fit) -> RoundStatistics:
-    return RoundStatistics(len(given.updates), median_norm(given.updates.values()), fit.residual, fit.note)
-
-
-def _statistics(name: str, measured: Mapping[str, Measured], fit: Fit) -> ClientStatistics:
-    if (now := measured.get(name)) is None:
+def _client_statistics(context: RoundContext, name: str) -> ClientStatistics:
+    if (now := context.measured.get(name)) is None:
         return ClientStatistics()
+    weight = context.fit.weights.get(name)
     return ClientStatistics(
-        now.norm, now.ratio, now.own_cosine, now.nearest, now.nearest_cosine, now.step_cosine, fit.weights.get(name)
+        now.norm, now.ratio, now.own_cosine, now.nearest, now.nearest_cosine, now.step_cosine, weight
     )

@@ -1,6 +1,6 @@
 """The lengths and angles of one round's updates."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from statistics import median
 
@@ -32,7 +32,7 @@ class Measured:
     step_cosine: float | None = None
 
     @property
-    def likeness(self) -> dict[str, float]:
+    def gaps(self) -> dict[str, float]:
         """One less the cosine to each thing that it could have copied."""
         step = None if self.step_cosine is None else abs(self.step_cosine)
         cosines = {PEER: self.nearest_cosine, OWN: self.repeat_cosine, STEP: step}
@@ -53,13 +53,25 @@ def median_norm(updates: Iterable[Update | None]) -> float | None:
     return bounded(median(norms)) if len(norms) > 2 else min(norms, default=None)
 
 
+def others_median(values: Mapping[str, float], high: bool = True, at_least: int = 2) -> dict[str, float]:
+    """For each client, the median of the other clients' values. Empty if there are fewer than `at_least` others.
+
+    Of two middle values it is the higher or the lower one, so that among three clients, one that is wrong cannot
+    make another look wrong.
+    """
+    if len(values) <= at_least:
+        return {}
+    ranked = sorted(values, key=values.__getitem__)
+    middle = (len(ranked) - (1 if high else 2)) // 2
+    return {name: values[ranked[middle + (rank <= middle)]] for rank, name in enumerate(ranked)}
+
+
 def measure(
     updates: Mapping[str, Update | None],
     last_step: Update | None,
     memories: Mapping[str, ClientMemory],
-    only: Collection[str] | None = None,
 ) -> dict[str, Measured]:
-    """Measure the usable updates, or `only` some of them, against all."""
+    """Measure the usable updates against one another, the last global step and each client's own past."""
     usable = {name: update for name, update in sorted(updates.items()) if update}
     middle = median_norm(usable.values())
     ratios = {name: bounded(update.norm / middle) if middle else None for name, update in usable.items()}
@@ -67,9 +79,8 @@ def measure(
     units = unit(np.array([usable[name].direction for name in moving]).reshape(-1, SKETCH_SIZE))
     step = unit(last_step.direction) if last_step and last_step.norm else None
 
-    measured = {name: Measured(usable[name].norm, ratios[name]) for name in usable if only is None or name in only}
-    wanted = [row for row, name in enumerate(moving) if name in measured]
-    for row, nearest in zip(wanted, _nearest(units, wanted), strict=True):
+    measured = {name: Measured(usable[name].norm, ratios[name]) for name in usable}
+    for row, nearest in enumerate(_nearest(units)):
         name, own = moving[row], units[row]
         recent = unit(memories[name].recent) if name in memories else units[:0]
         measured[name] = Measured(
@@ -85,11 +96,11 @@ def measure(
     return measured
 
 
-def _nearest(units: Array, rows: list[int]) -> list[int]:
+def _nearest(units: Array) -> list[int]:
     found: list[int] = []
-    for at in range(0, len(rows), _ROWS):
-        some = rows[at : at + _ROWS]
-        cosines = units[some] @ units.T
+    for at in range(0, len(units), _ROWS):
+        some = range(len(units))[at : at + _ROWS]
+        cosines = units[at : at + _ROWS] @ units.T
         cosines[range(len(some)), some] = -np.inf
         found += cosines.argmax(axis=1).tolist()
     return found

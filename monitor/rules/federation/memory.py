@@ -1,15 +1,16 @@
-"""The little that the judge keeps from round to round, and its stored form."""
+"""What the judge keeps from round to round, and its stored form. The `name=` keys are stored, so they cannot change."""
 
-import json
-import zlib
-from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
-from typing import Any, Self, TypeVar
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Self, TypeVar
 
+import msgspec
 import numpy as np
+from msgspec import field as key
 
 from monitor.diff.sketch import SKETCH_SIZE, Update
 from monitor.diff.tensor import Array
+from monitor.rules.federation.stored import pack, unpack
 
 BASELINE_ROUNDS = 5
 """How many sound rounds make a baseline, and how many of a client's updates are kept."""
@@ -22,58 +23,137 @@ def extended(series: tuple[_Item, ...], value: _Item | None) -> tuple[_Item, ...
     return series if value is None else (*series, value)[-_KEPT_NUMBERS:]
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class ClientMemory:
+class ClientMemory(msgspec.Struct, frozen=True, omit_defaults=True):
     """The series hold only updates that looked right, the oldest first."""
 
-    round: int | None = None
-    recent: Array = field(default_factory=lambda: np.empty((0, SKETCH_SIZE), np.float16))
-    """Sketches of length 1."""
-    norms: tuple[float, ...] = ()
-    ratios: tuple[float, ...] = ()
-    cosines: tuple[float, ...] = ()
-    likeness: Mapping[str, tuple[float, ...]] = field(default_factory=dict)
+    round: int | None = key(name="round", default=None)
+    norms: tuple[float, ...] = key(name="norms", default=())
+    ratios: tuple[float, ...] = key(name="ratios", default=())
+    cosines: tuple[float, ...] = key(name="cosines", default=())
+    gaps: dict[str, tuple[float, ...]] = key(name="likeness", default_factory=dict)
     """For each thing that it could copy, one less the cosine to it."""
-    strikes: Mapping[str, int] = field(default_factory=dict)
-    """For each rule, the rounds running in which the update looked wrong."""
-    flagged: tuple[str, ...] = ()
+    weights: tuple[float, ...] = key(name="weights", default=())
+    """Its recovered weights, on a scale that does not depend on who else took part."""
+    examples: tuple[float, ...] = key(name="examples", default=())
+    layer_ratios: dict[str, float] = key(name="layer_ratios", default_factory=dict)
+    """A moving average of its update over the other clients', by layer."""
+    own_distances: tuple[float, ...] = key(name="own_distances", default=())
+    """How far its weights lay from its own of the round before, relative to the other clients."""
+    strikes: dict[str, int] = key(name="strikes", default_factory=dict)
+    """For each rule, the consecutive rounds in which the update looked wrong."""
+    flagged: tuple[str, ...] = key(name="flagged", default=())
     """The rules whose findings hold."""
-    twin: str | None = None
+    twin: str | None = key(name="twin", default=None)
     """The client with which it last shared an update, where the past did not show whose that was."""
+    stale_round: int | None = key(name="stale_round", default=None)
+    """The earlier global model that it seems to train from."""
+    omitted: str | None = key(name="omitted", default=None)
+    """The tensors that it is known to leave out, as in `UpdateProfile`. None until that is known."""
+    last_ratios: tuple[float, ...] = key(name="last_ratios", default=())
+    """Like `ratios`, but of all its updates, sound or not."""
+    last_norm: float | None = key(name="last_norm", default=None)
+    """Of its update in `round`, sound or not. If it is set, the last of the stored sketches is that update's."""
+    sketches: bytes = key(name="sketches", default=b"")
+    """Float16 rows of length 1. They are stored after the JSON, not in it."""
+
+    @property
+    def recent(self) -> Array:
+        """The directions of its last sound updates."""
+        return self._rows if self.last_norm is None else self._rows[:-1]
+
+    @property
+    def last_sketch(self) -> Array | None:
+        return None if self.last_norm is None else self._rows[-1].astype(np.float64) * self.last_norm
+
+    @property
+    def _rows(self) -> Array:
+        return np.frombuffer(self.sketches, "<f2").reshape(-1, SKETCH_SIZE)
+
+    def with_sketches(self, recent: Array, last: tuple[float, Array] | None = None) -> Self:
+        """`last` is the norm and the direction of its latest update."""
+        rows = np.vstack([recent[-BASELINE_ROUNDS:], *([last[1]] if last else [])]).astype("<f2")
+        return msgspec.structs.replace(self, sketches=rows.tobytes(), last_norm=last[0] if last else None)
+
+    def before(self, number: int) -> Self:
+        """Without what it may have learnt from round `number` on, because those rounds are being redone."""
+        if self.round is None or self.round < number:
+            return self
+        kept = slice(None, number - self.round - 1)
+        earlier = msgspec.structs.replace(
+            self,
+            round=number - 1,
+            norms=self.norms[kept],
+            ratios=self.ratios[kept],
+            cosines=self.cosines[kept],
+            gaps={kind: series[kept] for kind, series in self.gaps.items()},
+            own_distances=self.own_distances[kept],
+            weights=self.weights[kept],
+            examples=self.examples[kept],
+            last_ratios=self.last_ratios[kept],
+            strikes={rule: count for rule, count in self.strikes.items() if rule in self.flagged},
+        )
+        return earlier.with_sketches(self.recent[kept])
 
     def to_bytes(self) -> bytes:
-        return _pack(self, "recent", self.recent.astype("<f2").tobytes())
+        return pack(_VERSION, msgspec.structs.replace(self, sketches=b""), self.sketches)
 
     @classmethod
     def from_bytes(cls, stored: bytes) -> Self:
-        values, rest = _unpack(stored)
-        return cls(recent=np.frombuffer(rest, "<f2").reshape(-1, SKETCH_SIZE), **values)
+        memory, sketches = unpack(stored, _VERSION, cls)
+        return msgspec.structs.replace(memory, sketches=sketches)
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class FederationMemory:
-    round: int | None = None
-    last_step: Update | None = None
-    residuals: tuple[float, ...] = ()
-    unexplained_since: int | None = None
+class FederationMemory(msgspec.Struct, frozen=True, omit_defaults=True):
+    round: int | None = key(name="round", default=None)
+    residuals: tuple[float, ...] = key(name="residuals", default=())
+    unexplained_since: int | None = key(name="unexplained_since", default=None)
     """The round since which the residual has been too high."""
-    turnouts: tuple[int, ...] = ()
-    regulars: tuple[str, ...] = ()
+    turnouts: tuple[int, ...] = key(name="turnouts", default=())
+    regulars: tuple[str, ...] = key(name="regulars", default=())
     """Clients that have been learnt to report in every round."""
-    candidates: tuple[str, ...] = ()
+    candidates: tuple[str, ...] = key(name="candidates", default=())
     """The other clients of the last round."""
-    steady_rounds: int = 0
+    steady_rounds: int = key(name="steady_rounds", default=0)
     """For how long the candidates have been the same."""
-    sampled: bool = False
+    sampled: bool = key(name="sampled", default=False)
     """A candidate has stayed away before."""
+    disturbed_by: tuple[str, ...] = key(name="disturbed_by", default=())
+    """Suspect clients whose updates made up much of a recent global step."""
+    disturbed_until: int | None = key(name="disturbed_until", default=None)
+    earlier_rounds: tuple[int, ...] = key(name="earlier_rounds", default=())
+    """The earlier global models that are remembered."""
+    stale_rounds: dict[str, int] = key(name="stale_rounds", default_factory=dict)
+    """Those of them that a client seems to train from. They are not forgotten."""
+    sketches: bytes = key(name="sketches", default=b"")
+    """An `Update` for each of `earlier_rounds`, then the round's global step if it is known. Stored after the JSON."""
+
+    @property
+    def earlier_models(self) -> dict[int, Update]:
+        """By round: the global model that `round` started from, less that earlier one."""
+        return {number: self._update(index) for index, number in enumerate(self.earlier_rounds)}
+
+    @property
+    def last_step(self) -> Update | None:
+        count = len(self.earlier_rounds)
+        return self._update(count) if len(self.sketches) > count * _UPDATE_BYTES else None
+
+    def _update(self, index: int) -> Update:
+        return Update.from_bytes(self.sketches[index * _UPDATE_BYTES : (index + 1) * _UPDATE_BYTES])
+
+    def with_sketches(self, earlier_models: Mapping[int, Update], step: Update | None) -> Self:
+        sketches = b"".join(each.to_bytes() for each in (*earlier_models.values(), step) if each)
+        return msgspec.structs.replace(self, earlier_rounds=tuple(earlier_models), sketches=sketches)
 
     def to_bytes(self) -> bytes:
-        return _pack(self, "last_step", self.last_step.to_bytes() if self.last_step else b"")
+        return pack(_VERSION, msgspec.structs.replace(self, sketches=b""), self.sketches)
 
     @classmethod
     def from_bytes(cls, stored: bytes) -> Self:
-        values, rest = _unpack(stored)
-        return cls(last_step=Update.from_bytes(rest) if rest else None, **values)
+        memory, sketches = unpack(stored, _VERSION, cls)
+        return msgspec.structs.replace(memory, sketches=sketches)
+
+
+_UPDATE_BYTES = len(Update.of(0, np.zeros(SKETCH_SIZE)).to_bytes())
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,22 +165,8 @@ class Memory:
     def updated(self, changes: "Memory") -> "Memory":
         return Memory(changes.federation, {**self.clients, **changes.clients})
 
-
-def _pack(memory: ClientMemory | FederationMemory, binary_field: str, binary: bytes) -> bytes:
-    """A version byte, the plain fields as deflated JSON, then the binary field."""
-    values = {each.name: getattr(memory, each.name) for each in fields(memory) if each.name != binary_field}
-    return bytes([_VERSION]) + zlib.compress(json.dumps(values).encode(), 1) + binary
-
-
-def _unpack(stored: bytes) -> tuple[dict[str, Any], bytes]:
-    inflater = zlib.decompressobj()
-    try:
-        if stored[:1] == bytes([_VERSION]):
-            return json.loads(inflater.decompress(stored[1:]), object_hook=_with_tuples), inflater.unused_data
-    except zlib.error:
-        pass
-    raise ValueError("the stored baseline is damaged, or from a newer version of ckptmon")
-
-
-def _with_tuples(values: dict[str, Any]) -> dict[str, Any]:
-    return {key: tuple(value) if isinstance(value, list) else value for key, value in values.items()}
+    def without_disturbers(self, left_out: Collection[str]) -> "Memory":
+        """Clients that were left out of the round after it was judged have not moved the global model."""
+        if not set(self.federation.disturbed_by) <= set(left_out):
+            return self
+        return Memory(msgspec.structs.replace(self.federation, disturbed_by=(), disturbed_until=None), self.clients)

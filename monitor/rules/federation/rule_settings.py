@@ -38,3 +38,30 @@ class FederationRuleSettings(Section):
         gt=1,
         description="aggregation_mismatch: how many times its recent highest the residual is, twice running.",
     )
+    buffer_factor: float = Field(
+        default=3.5,
+        gt=1,
+        description="client_buffers: how many times the other clients' variance a BatchNorm layer sees, twice running.",
+    )
+    stale_ratio: float = Field(
+        default=0.97,
+        gt=0,
+        le=1,
+        description="client_stale: the distance to an earlier global model, over that to the given one, is below this.",
+    )
+    outlier_factor: float = Field(
+        default=2.5,
+        gt=1,
+        description="client_outlier: how many times the others' a new client's update is, allowing for its size.",
+    )
+    weight_factor: float = Field(
+        default=8.0,
+        gt=1,
+        description="client_weight: how many times off its usual one, or its example count, a client's weight is.",
+    )
+    collusion_cosine: float = Field(
+        default=0.9,
+        gt=0,
+        le=1,
+        description="client_collusion: the least cosine at which two clients that were always alike are reported.",
+    )

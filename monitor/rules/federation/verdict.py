@@ -1,17 +1,24 @@
 """What the judge is told about a round, and what it answers."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
 
 from monitor.diff.sketch import Update
 from monitor.rules.federation.memory import Memory
+from monitor.rules.federation.profile import UpdateProfile
 
 NORM = "client_norm"
 DIRECTION = "client_direction"
 DUPLICATE = "client_duplicate"
 IDLE = "client_idle"
 MISSING = "client_missing"
+BUFFERS = "client_buffers"
+STALE = "client_stale"
+OUTLIER = "client_outlier"
+WEIGHT = "client_weight"
+COLLUSION = "client_collusion"
+STRUCTURE = "structure_changed"
 MISMATCH = "aggregation_mismatch"
 
 
@@ -24,6 +31,21 @@ class RoundInput:
     """This round's global model less the one before, if it has come."""
     last_step: Update | None = None
     """The step before that. If not given, `judge_round` takes the one that it saw in the last round."""
+    _: KW_ONLY
+    profiles: Mapping[str, UpdateProfile] = field(default_factory=dict)
+    """By client. Without one, the rules that need it skip the client."""
+    base_offset: int = 1
+
+    @property
+    def base_round(self) -> int:
+        """The global round that the clients were given."""
+        return self.number - self.base_offset
+
+    @property
+    def aggregated(self) -> dict[str, Update | None]:
+        """The updates that are not marked as left out."""
+        left_out = {name for name, profile in self.profiles.items() if profile.left_out is not None}
+        return {name: update for name, update in self.updates.items() if name not in left_out}
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,10 +71,18 @@ class RoundStatistics:
     """Why there is no residual, or why it or the weights say little."""
 
 
-class RoundFinding(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class RoundFinding:
     client: str | None
     rule: str
     message: str
+    layers: tuple[str, ...] = ()
+    """The layers that carry it."""
+    partner: str | None = None
+    """A second client that the finding is about."""
+
+    def __iter__(self) -> Any:
+        return iter((self.client, self.rule, self.message))
 
 
 @dataclass(frozen=True, slots=True)

@@ -180,7 +180,7 @@ def test_named_clients_are_expected_from_the_first_round():
 
 def test_a_hidden_contribution_is_a_mismatch():
     run = Run()
-    assert [run.play(hidden=0.1 * run.noise()) for _ in range(12)] == [set()] + [{(None, MISMATCH)}] * 11
+    assert [run.play(hidden=0.02 * run.noise()) for _ in range(12)] == [set()] + [{(None, MISMATCH)}] * 11
     assert run.play() == set()
     assert (None, MISMATCH) in run.verdict.clean
 
@@ -247,7 +247,7 @@ def test_many_clients_need_no_square_of_memory():
 
 def test_memory_is_bounded_and_versioned():
     stored = Run("a", warm_up=40).memory.clients["a"].to_bytes()
-    assert len(stored) < 11_000
+    assert len(stored) < 14_000
     for damaged in (b"", b"\2" + stored[1:], b"\1junk"):
         with pytest.raises(ValueError, match="damaged, or from a newer version"):
             ClientMemory.from_bytes(damaged)

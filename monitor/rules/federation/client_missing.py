@@ -1,11 +1,14 @@
 """client_missing: who is expected in a round."""
 
 from collections.abc import Set
-from dataclasses import replace
 from statistics import median_low
+
+from msgspec.structs import replace
 
 from monitor.rules.federation.memory import BASELINE_ROUNDS, FederationMemory, Memory, extended
 from monitor.rules.federation.rule_settings import FederationRuleSettings
+from monitor.rules.federation.verdict import MISSING, RoundFinding, RoundInput
+from monitor.rules.rule import Rule, RuleSettings
 
 _ROUNDS_AFTER_ABSENCE = 20  # sampling does not draw the same clients for so long
 
@@ -15,8 +18,12 @@ def regulars(memory: Memory) -> set[str]:
     return {name for name in memory.federation.regulars if name in memory.clients}
 
 
-def expected(memory: Memory, settings: FederationRuleSettings) -> set[str]:
-    return set(settings.expected_clients) or regulars(memory)
+def find_missing(given: RoundInput, memory: Memory, settings: FederationRuleSettings) -> list[RoundFinding]:
+    missing = (set(settings.expected_clients) or regulars(memory)) - given.updates.keys()
+    why = "the settings expect it" if settings.expected_clients else "it used to report in every round"
+    return [
+        RoundFinding(name, MISSING, f"it did not report in round {given.number}; {why}") for name in sorted(missing)
+    ]
 
 
 def is_usual_turnout(count: int, memory: FederationMemory) -> bool:
@@ -41,3 +48,16 @@ def note_attendance(present: Set[str], memory: Memory) -> FederationMemory:
         steady_rounds=steady,
         sampled=sampled,
     )
+
+
+RULE = Rule(
+    name=MISSING,
+    settings=RuleSettings,
+    scope="federation",
+    summary="An expected client did not report",
+    raised_when="An expected client did not report",
+    runbook="""
+    An expected client did not report. Check the client and, if another site watches it, that site's daemon. If
+    it has left for good, take it out of `federation.expected_clients` or reset its baseline.
+    """,
+)

@@ -1,13 +1,14 @@
 """client_duplicate: which updates are copies, and who did the copying."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from statistics import median_high
 
+from monitor.rules.federation.context import RoundContext
 from monitor.rules.federation.measures import OWN, PEER, STEP, Measured
 from monitor.rules.federation.memory import ClientMemory
-from monitor.rules.federation.rule_settings import FederationRuleSettings
-from monitor.rules.federation.verdict import DUPLICATE
+from monitor.rules.federation.rule import ClientRule, Suspicion
+from monitor.rules.federation.verdict import DUPLICATE, IDLE
+from monitor.rules.rule import RuleSettings
 from monitor.util.text import printable
 
 # All are in terms of one less a cosine, which is called a gap here.
@@ -17,18 +18,10 @@ _SUDDEN = 100  # how many times smaller than is usual a copy's gap is
 _CLEAR_LEAD = 0.1  # in cosine to their own pasts, by which one of two clients is the author
 
 
-@dataclass(frozen=True, slots=True)
-class Copy:
-    message: str
-    twin: str | None = None
-    """The other suspect, where the past does not show who copied whom."""
-
-
-def find_copies(
-    measured: Mapping[str, Measured], memories: Mapping[str, ClientMemory], settings: FederationRuleSettings
-) -> dict[str, Copy]:
+def evaluate(context: RoundContext) -> dict[str, Suspicion]:
     """Honest updates can be very alike (full batches, equal data, convergence), so a copy must also be unusual."""
-    gaps = {name: each.likeness for name, each in measured.items()}
+    measured, memories, settings = context.measured, context.pasts, context.settings
+    gaps = {name: each.gaps for name, each in measured.items()}
     crowd = {
         kind: median_high(values)
         for kind in (PEER, OWN, STEP)
@@ -41,20 +34,20 @@ def find_copies(
             return False
         if kind == PEER and gap <= _IDENTICAL and _same_length(measured[name], measured):
             return True
-        if past := memories[name].likeness.get(kind):
+        if past := memories[name].gaps.get(kind):
             # Where the crowd is suddenly this alike too, the training has changed; unless the copy is beyond doubt.
             certain = DUPLICATE in memories[name].flagged or (kind == PEER and gap <= _IDENTICAL)
             return _SUDDEN * max(gap, _RESOLUTION) < min(*past, 1 if certain or len(measured) < 3 else crowd[kind])
         return gap < _RESOLUTION and crowd[kind] > _SUDDEN**2 * _RESOLUTION
 
-    copies: dict[str, Copy] = {}
+    copies: dict[str, Suspicion] = {}
     for name, each in measured.items():
         if repeats(name, STEP):
             forward = (each.step_cosine or 0) > 0
             what = "repeats the last global step" if forward else "undoes the last global step, as an old model would"
-            copies[name] = Copy(f"its update {what}")
+            copies[name] = Suspicion(f"its update {what}")
         elif repeats(name, OWN):
-            copies[name] = Copy("its update repeats one of its own earlier updates")
+            copies[name] = Suspicion("its update repeats one of its own earlier updates")
 
     groups: dict[str, set[str]] = {}
     for name, each in measured.items():
@@ -73,7 +66,9 @@ def _same_length(one: Measured, measured: Mapping[str, Measured]) -> bool:
     return other is not None and abs(one.norm - other.norm) <= 1e-5 * one.norm
 
 
-def _blame(group: list[str], measured: Mapping[str, Measured], memories: Mapping[str, ClientMemory]) -> dict[str, Copy]:
+def _blame(
+    group: list[str], measured: Mapping[str, Measured], memories: Mapping[str, ClientMemory]
+) -> dict[str, Suspicion]:
     """Of clients that sent one update, the author is the one whose past it continues."""
 
     def claim(name: str) -> float:
@@ -85,9 +80,25 @@ def _blame(group: list[str], measured: Mapping[str, Measured], memories: Mapping
 
     first, second, *_ = ranked = sorted(group, key=claim, reverse=True)
     if claim(first) - claim(second) >= _CLEAR_LEAD:
-        return {name: Copy(f"its update repeats that of {printable(first)}") for name in ranked[1:]}
+        return {name: Suspicion(f"its update repeats that of {printable(first)}") for name in ranked[1:]}
     twins = {name: second if name == first else first for name in group}
     return {
-        name: Copy(f"it and {printable(twin)} sent the same update, and their pasts do not show whose it is", twin)
+        name: Suspicion(
+            f"it and {printable(twin)} sent the same update, and their pasts do not show whose it is", twin=twin
+        )
         for name, twin in twins.items()
     }
+
+
+RULE = ClientRule(
+    name=DUPLICATE,
+    settings=RuleSettings,
+    evaluate=evaluate,
+    silenced_by=(IDLE,),
+    summary="A client sent a copy of another update",
+    raised_when="A client's update repeats another client's, an earlier one of its own, or the last global step",
+    runbook="""
+    The update repeats another client's, an earlier one of its own, or the last global step. Look for two
+    clients with the same data and seed, a cached result, or a client that does not train.
+    """,
+)

@@ -1,0 +1,56 @@
+"""client_direction: a client's update opposes its own recent ones, or no longer resembles them."""
+
+from statistics import median
+
+from monitor.rules.federation.context import USUALLY_HIGH, RoundContext
+from monitor.rules.federation.memory import BASELINE_ROUNDS
+from monitor.rules.federation.rule import ClientRule, Suspicion
+from monitor.rules.federation.verdict import DIRECTION, DUPLICATE, IDLE, STALE
+from monitor.rules.rule import RuleSettings
+
+_CROWD_KEEPS = 0.5  # of its usual cosine, or else the whole federation has turned
+_STEADY = 0.5  # a usual cosine from which one collapse, with a jump in size, is enough
+_JUMP = 1.8
+
+
+def evaluate(context: RoundContext) -> dict[str, Suspicion | None]:
+    return {name: _judge(context, name) for name in context.moving}
+
+
+def _judge(context: RoundContext, client: str) -> Suspicion | None:
+    cosine, usual, settings = context.measured[client].own_cosine, context.usual_cosine(client), context.settings
+    if cosine is None or usual is None:
+        return None
+    flagged, crowd = DIRECTION in context.pasts[client].flagged, context.crowd_steadiness
+    if not flagged and ((crowd is not None and crowd < _CROWD_KEEPS) or context.is_disturbed(client)):
+        return None
+    figures = f"its own recent updates (cosine {cosine:.2f}, usually {usual:.2f})"
+    at_once = usual >= _STEADY and _has_jumped(context, client)
+    if cosine < settings.reversed_cosine and usual > 0:
+        return Suspicion(f"its update points against {figures}", 1 if at_once else 2)
+    if cosine < settings.unrelated_cosine and (flagged or usual >= USUALLY_HIGH):
+        return Suspicion(f"its update no longer follows {figures}", 1 if at_once else 3)
+    return None
+
+
+def _has_jumped(context: RoundContext, client: str) -> bool:
+    now, past = context.measured[client], context.pasts[client]
+    if not (past.ratios and now.ratio):
+        return False
+    return now.ratio > _JUMP * max(past.ratios) and now.norm > _JUMP * median(past.norms[-BASELINE_ROUNDS:])
+
+
+RULE = ClientRule(
+    name=DIRECTION,
+    settings=RuleSettings,
+    evaluate=evaluate,
+    silenced_by=(IDLE, DUPLICATE, STALE),
+    clears_slowly=True,
+    summary="A client's updates have changed direction",
+    raised_when="A client's updates have changed direction",
+    runbook="""
+    The client's updates oppose its own recent ones, or no longer resemble them. Look for a sign error, or changed
+    labels or data. It may also be an attack. Leave the client out, and evaluate the global models since the named
+    round.
+    """,
+)

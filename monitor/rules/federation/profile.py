@@ -1,0 +1,121 @@
+"""What the rules need to know about an update besides its sketch. It is small, and is stored with the sketch."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any, Self
+
+import msgspec
+from xxhash import xxh3_64_hexdigest
+
+from monitor.diff.results import DiffKind
+from monitor.diff.roles import Role
+from monitor.diff.table import DiffTable
+from monitor.rules.federation.stored import pack, unpack
+from monitor.util.round_marks import EXAMPLES, LEFT_OUT
+from monitor.util.text import printable, some_of
+
+MAX_LAYERS = 512
+MAX_TEXT = 300
+_LARGEST = 1e150  # so that squares and ratios stay finite
+_VERSION = 1
+_VARIANCE = re.compile(r"(.*?)[./_]?(?:running_var|moving_variance)(?::0)?|(.*batch_normalization.*)/vars/3")
+
+
+class UpdateProfile(msgspec.Struct, frozen=True, omit_defaults=True):
+    layer_norms: dict[str, float] = msgspec.field(name="layer_norms", default_factory=dict)
+    """The norm of the update in each layer that moved."""
+    variances: dict[str, tuple[float, float]] = msgspec.field(name="variances", default_factory=dict)
+    """For each BatchNorm layer, the root mean square of its running variance: as given, and as sent back."""
+    batches: float | None = msgspec.field(name="batches", default=None)
+    """How far BatchNorm's counters advanced."""
+    examples: float | None = msgspec.field(name="examples", default=None)
+    left_out: str | None = msgspec.field(name="left_out", default=None)
+    """Why the aggregator did not use the update."""
+    omitted: str = msgspec.field(name="omitted", default="")
+    """Describes the set of the global model's tensors that the file lacks. Equal sets give equal texts."""
+
+    def to_bytes(self) -> bytes:
+        return pack(_VERSION, self)
+
+    @classmethod
+    def from_bytes(cls, stored: bytes) -> Self:
+        return unpack(stored, _VERSION, cls)[0]
+
+
+def profile_update(table: DiffTable, metadata: Mapping[str, Any]) -> UpdateProfile:
+    """From the diff against the global model that the update started from, and from the file's metadata."""
+    left_out = metadata.get(LEFT_OUT)
+    return UpdateProfile(
+        layer_norms=_layer_norms(table),
+        variances=_variances(table),
+        batches=_batches(table),
+        examples=_count(metadata.get(EXAMPLES)),
+        left_out=None if left_out is None else _text(str(left_out)),
+        omitted=_omitted(table),
+    )
+
+
+def _text(text: str) -> str:
+    return printable(text)[:MAX_TEXT]
+
+
+def _count(mark: object) -> float | None:
+    try:
+        count = float(str(mark))
+    except ValueError:
+        return None
+    return count if 0 <= count < _LARGEST else None
+
+
+def _layer_norms(table: DiffTable) -> dict[str, float]:
+    moved = table.take(table.is_trainable & (table.l2_distance > 0))
+    members: defaultdict[str, list[float]] = defaultdict(list)
+    for layer, distance in zip(moved.layers, moved.l2_distance.tolist(), strict=True):
+        members[layer].append(distance)
+    norms = {_text(layer): min(math.hypot(*distances), _LARGEST) for layer, distances in members.items()}
+    return dict(sorted(norms.items(), key=lambda item: -item[1])[:MAX_LAYERS])
+
+
+def _variances(table: DiffTable) -> dict[str, tuple[float, float]]:
+    found: dict[str, tuple[float, float]] = {}
+    for layer, row in _variance_rows(table).items():
+        given, sent = float(table.old_norm[row]), float(table.new_norm[row])
+        if 1 / _LARGEST < given < _LARGEST and 1 / _LARGEST < sent < _LARGEST and len(found) < MAX_LAYERS:
+            root = math.sqrt(table.numel[row])
+            found[_text(layer)] = given / root, sent / root
+    return found
+
+
+def _variance_rows(table: DiffTable) -> dict[str, int]:
+    rows = {
+        match[1] or match[2] or name: row
+        for row, name in enumerate(table.bare_names)
+        if "var" in name and (match := _VARIANCE.fullmatch(name))
+    }
+    return rows or _unnamed_variance_rows(table)
+
+
+def _unnamed_variance_rows(table: DiffTable) -> dict[str, int]:
+    """In a state_dict that was saved as a list, BatchNorm is a mean and a variance of one shape, then a counter."""
+    rows: list[int] = []
+    while (row := table.row(f"arr_{len(rows)}")) is not None:
+        rows.append(row)
+    shapes = [table.forms[table.form[row]].new_shape or () for row in rows]
+    return {
+        table.names[rows[at]]: rows[at]
+        for at in range(1, len(rows) - 1)
+        if len(shapes[at]) == 1 and shapes[at - 1] == shapes[at] != (1,) and shapes[at + 1] in ((), (1,))
+    }
+
+
+def _batches(table: DiffTable) -> float | None:
+    advances = table.l2_distance[table.is_role(Role.BUFFER) & (table.numel == 1) & (table.l2_distance >= 1)]
+    return min(float(advances.max()), _LARGEST) if len(advances) else None
+
+
+def _omitted(table: DiffTable) -> str:
+    names = table.names_where(table.is_kind(DiffKind.REMOVED))
+    digest = xxh3_64_hexdigest(ascii(names).encode())
+    return f"{digest} {_text(some_of(names))}"[:MAX_TEXT] if names else ""
