@@ -1,4 +1,4 @@
-"""Make a Flower strategy save its rounds.
+"""Make a Flower strategy save its rounds and, on request, leave out bad updates.
 
 Two methods of the strategy object are wrapped where they are, so it keeps its class, its attributes and its own
 `start`. Clients are saved before the strategy sees them, as some strategies clip or consume replies in place.
@@ -7,9 +7,14 @@ Two methods of the strategy object are wrapped where they are, so it keeps its c
 import os
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from logging import INFO
 from typing import Any, TypeVar
 
-from monitor.integrations.writer import RoundWriter, never_raising
+from monitor.integrations.arrays import named_arrays
+from monitor.integrations.logs import never_raising
+from monitor.integrations.screen import RoundScreen
+from monitor.integrations.writer import RoundWriter
 
 Strategy = TypeVar("Strategy")
 
@@ -21,26 +26,44 @@ def save_flower_rounds(
     names: Iterable[str] = (),
     keep_rounds: int | None = None,
     client_key: str | None = None,
+    screen: bool | RoundScreen = False,
 ) -> Strategy:
     """Have a `flwr.serverapp` or `flwr.server` strategy save every round under `folder`, and return it.
 
     `names` and `keep_rounds` are as for RoundWriter. Clients are named by their node ids, or by what they report
-    under `client_key` in their metrics or configuration.
+    under `client_key` in their metrics or configuration. With `screen`, which is True or a RoundScreen with your own
+    settings, bad updates are saved and marked but not passed on to the strategy.
     """
-    names = tuple(names)
-    recorder = _Recorder(RoundWriter(folder, names=names, keep_rounds=keep_rounds), names, client_key)
-    if not isinstance(strategy, type) and hasattr(strategy, "aggregate_train"):
-        _wrap_serverapp(strategy, recorder)
-    elif not isinstance(strategy, type) and hasattr(strategy, "aggregate_fit"):
-        _wrap_server(strategy, recorder)
-    else:
+    if isinstance(strategy, type) or not (hasattr(strategy, "aggregate_train") or hasattr(strategy, "aggregate_fit")):
         raise TypeError(f"expected a Flower strategy, such as FedAvg(), not {strategy!r}")
+    from flwr.common.logger import log as flower_log
+
+    names = tuple(names)
+    writer = RoundWriter(folder, names=names, keep_rounds=keep_rounds)
+    chosen = screen if isinstance(screen, RoundScreen) else RoundScreen() if screen else None
+    recorder = _Recorder(writer, names, client_key, chosen)
+    (_wrap_serverapp if hasattr(strategy, "aggregate_train") else _wrap_server)(strategy, recorder)
+    # `flwr run` has its own working folder, and shows only Flower's log at this level.
+    flower_log(INFO, "ckptmon saves the rounds in %s", writer.folder)
     return strategy
 
 
+@dataclass(frozen=True, slots=True)
+class _Reply:
+    node: object
+    reported: Mapping[str, Any]
+    """Its metrics and configuration."""
+    weights: Any
+    examples: float | None
+
+
 class _Recorder:
-    def __init__(self, writer: RoundWriter, names: Sequence[str], client_key: str | None) -> None:
-        self.writer, self.names, self._client_key = writer, names, client_key
+    def __init__(
+        self, writer: RoundWriter, names: Sequence[str], client_key: str | None, screen: RoundScreen | None
+    ) -> None:
+        self.names = names
+        self.screen = screen
+        self._writer, self._client_key = writer, client_key
         self._saved_round: int | None = None
 
     def lacks_global(self, number: int) -> bool:
@@ -48,38 +71,65 @@ class _Recorder:
         return self._saved_round != number
 
     def save_global(self, number: int, weights: Any) -> None:
-        self._saved_round = number if self.writer.save_global(number, weights) else None
+        self._saved_round = number if self._writer.save_global(number, weights) else None
 
-    def client_names(self, reports: Sequence[tuple[object, Mapping[str, Any]]]) -> list[str]:
-        """From each client's id and what it reported. Two that claim one name are told apart by their ids."""
-        claimed = [str(report.get(self._client_key, id_) if self._client_key else id_) for id_, report in reports]
+    def save_replies(self, number: int, start: Any, replies: Sequence[_Reply]) -> list[object]:
+        """Returns the nodes to leave out. `start` is the model that they were given, if there is a screen."""
+        clients = dict(zip(self._client_names(replies), replies, strict=True))
+        left_out: dict[str, str] = {}
+        if self.screen and start is not None:
+            with never_raising(f"screen round {number}"):
+                weights = {name: named_arrays(reply.weights, self.names) for name, reply in clients.items()}
+                examples = {name: reply.examples for name, reply in clients.items() if reply.examples is not None}
+                left_out = self.screen.check(number, named_arrays(start, self.names), weights, examples=examples)
+        for name, reply in clients.items():
+            self._writer.save_client(number, name, reply.weights, examples=reply.examples, left_out=left_out.get(name))
+        return [clients[name].node for name in left_out]
+
+    def _client_names(self, replies: Sequence[_Reply]) -> list[str]:
+        """Two clients that claim one name are told apart by their ids."""
+        key = self._client_key
+        claimed = [str(reply.reported.get(key, reply.node) if key else reply.node) for reply in replies]
         counts = Counter(claimed)
-        return [name if counts[name] == 1 else f"{name}@{id_}" for name, (id_, _) in zip(claimed, reports, strict=True)]
+        return [
+            name if counts[name] == 1 else f"{name}@{reply.node}" for name, reply in zip(claimed, replies, strict=True)
+        ]
+
+
+@dataclass(frozen=True, slots=True)
+class _Parameters:
+    """Flower's serialised arrays, decoded when they are read, so that only one client's are held at a time."""
+
+    parameters: Any
+
+    def __iter__(self) -> Any:
+        from flwr.common import parameters_to_ndarrays
+
+        return iter(parameters_to_ndarrays(self.parameters))
 
 
 def _wrap_server(strategy: Any, recorder: _Recorder) -> None:
-    from flwr.common import parameters_to_ndarrays
-
     configure, aggregate = strategy.configure_fit, strategy.aggregate_fit
-
-    def save_global(number: int, parameters: Any) -> None:
-        with never_raising(f"read global round {number}"):
-            recorder.save_global(number, parameters_to_ndarrays(parameters))
+    given: dict[int, _Parameters] = {}
 
     def configure_fit(server_round: int, parameters: Any, client_manager: Any) -> Any:
         if recorder.lacks_global(server_round - 1):
-            save_global(server_round - 1, parameters)
+            recorder.save_global(server_round - 1, _Parameters(parameters))
+        given[server_round] = _Parameters(parameters)
         return configure(server_round, parameters, client_manager)
 
     def aggregate_fit(server_round: int, results: Any, failures: Any) -> Any:
         with never_raising(f"read the results of round {server_round}"):
-            clients = recorder.client_names([(proxy.cid, result.metrics) for proxy, result in results])
-            for client, (_, result) in zip(clients, results, strict=True):
-                with never_raising(f"read round {server_round} of client {client!r}"):
-                    recorder.writer.save_client(server_round, client, parameters_to_ndarrays(result.parameters))
+            replies = [
+                _Reply(proxy.cid, result.metrics, _Parameters(result.parameters), result.num_examples)
+                for proxy, result in results
+            ]
+            if left_out := recorder.save_replies(server_round, given.get(server_round), replies):
+                results = [(proxy, result) for proxy, result in results if proxy.cid not in left_out]
+        given.clear()
         outcome = aggregate(server_round, results, failures)
         if outcome[0] is not None:
-            save_global(server_round, outcome[0])
+            recorder.save_global(server_round, _Parameters(outcome[0]))
         return outcome
 
     strategy.configure_fit, strategy.aggregate_fit = configure_fit, aggregate_fit
@@ -87,7 +137,7 @@ def _wrap_server(strategy: Any, recorder: _Recorder) -> None:
 
 def _wrap_serverapp(strategy: Any, recorder: _Recorder) -> None:
     configure, aggregate = strategy.configure_train, strategy.aggregate_train
-    held: dict[int, list[Any]] = {}
+    given: dict[int, Any] = {}
 
     def weights(record: Mapping[str, Any]) -> Any:
         """A record made from a list has the keys 0, 1, ...; it borrows the names that the other side uses."""
@@ -97,31 +147,33 @@ def _wrap_serverapp(strategy: Any, recorder: _Recorder) -> None:
         arrays = [record[str(index)] for index in range(len(record))]
         return dict(zip(recorder.names, arrays, strict=True)) if len(arrays) == len(recorder.names) else arrays
 
+    def save_start(server_round: int) -> None:
+        if server_round in given and recorder.lacks_global(server_round - 1):
+            recorder.save_global(server_round - 1, weights(given[server_round]))
+
     def configure_train(server_round: int, arrays: Any, config: Any, grid: Any) -> Any:
         with never_raising(f"read global round {server_round - 1}"):
-            if recorder.lacks_global(server_round - 1):
-                if _is_unnamed(arrays) and not recorder.names:
-                    held[server_round - 1] = weights(arrays)  # until the replies show whether there are names
-                else:
-                    recorder.save_global(server_round - 1, weights(arrays))
+            given[server_round] = dict(arrays)
+            if recorder.names or not _is_unnamed(arrays):  # else the replies may yet show the names
+                save_start(server_round)
         return configure(server_round, arrays, config, grid)
 
-    def save_replies(server_round: int, replies: list[Any]) -> None:
-        sound = [reply for reply in replies if not reply.has_error() and reply.content.array_records]
-        clients = recorder.client_names([(reply.metadata.src_node_id, _reported(reply.content)) for reply in sound])
-        key = getattr(strategy, "arrayrecord_key", "arrays")
-        records = [reply.content.array_records for reply in sound]
-        models = [weights(each[key] if key in each else next(iter(each.values()))) for each in records]
-        while held:
-            number, arrays = held.popitem()
-            recorder.save_global(number, weights({str(index): array for index, array in enumerate(arrays)}))
-        for client, model in zip(clients, models, strict=True):
-            recorder.writer.save_client(server_round, client, model)
+    def read(reply: Any) -> _Reply:
+        records, reported = reply.content.array_records, _reported(reply.content)
+        key = _option(strategy, "arrayrecord_key", "arrays")
+        record = records[key] if key in records else next(iter(records.values()))
+        examples = reported.get(_option(strategy, "weighted_by_key", "num-examples"))
+        return _Reply(reply.metadata.src_node_id, reported, weights(record), examples)
 
     def aggregate_train(server_round: int, replies: Iterable[Any]) -> Any:
         replies = list(replies)
         with never_raising(f"read the replies of round {server_round}"):
-            save_replies(server_round, replies)
+            sound = [read(reply) for reply in replies if not reply.has_error() and reply.content.array_records]
+            save_start(server_round)
+            start = weights(given[server_round]) if server_round in given else None
+            left_out = recorder.save_replies(server_round, start, sound)
+            replies = [reply for reply in replies if reply.metadata.src_node_id not in left_out]
+        given.clear()
         outcome = aggregate(server_round, replies)
         with never_raising(f"read global round {server_round}"):
             if outcome[0] is not None:
@@ -129,6 +181,13 @@ def _wrap_serverapp(strategy: Any, recorder: _Recorder) -> None:
         return outcome
 
     strategy.configure_train, strategy.aggregate_train = configure_train, aggregate_train
+
+
+def _option(strategy: Any, name: str, default: str) -> str:
+    """Wrappers, such as those for differential privacy, keep their options on the strategy inside."""
+    while not hasattr(strategy, name) and hasattr(strategy, "strategy"):
+        strategy = strategy.strategy
+    return getattr(strategy, name, default)
 
 
 def _is_unnamed(record: Mapping[str, Any]) -> bool:

@@ -1,28 +1,25 @@
 """Save a federation's rounds in the layout that the daemon reads. It runs inside the trainer, so it imports little."""
 
 import hashlib
-import logging
 import operator
 import os
 import re
 import stat
+import threading
 import uuid
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-import numpy as np
-from numpy.typing import NDArray
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
-Weights = Mapping[str, Any] | Iterable[Any]
-"""Arrays or torch tensors, by name or in order."""
+from monitor.integrations.arrays import Arrays, Weights, checked_names, named_arrays
+from monitor.integrations.attempts import Attempt, holds, latest_attempt, new_attempt, resume, rounds_in
+from monitor.integrations.logs import log, never_raising
+from monitor.util.round_marks import EXAMPLES, LEFT_OUT
 
-log = logging.getLogger("ckptmon.hooks")
-
-_ROUND_FILE = re.compile(r"round-([0-9]+)\.safetensors")
 _LOOKS_TEMPORARY = re.compile(
     r"^\.|\.$|~|^t(?=mp)|(?<![a-z])(?=(?:tmp|temp|part|partial|incomplete|staging)(?![a-z]))[a-z]", re.IGNORECASE
 )
@@ -39,19 +36,12 @@ def folder_name(client: object) -> str:
     return f"{re.sub(r'%.?$', '', name[:200])}+{hashlib.sha256(raw).hexdigest()[:32]}"
 
 
-@contextmanager
-def never_raising(what: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        log.warning("ckptmon could not %s, and training goes on: %s: %s", what, type(error).__name__, error)
-
-
 class RoundWriter:
     """Writes `global/round-N.safetensors` and `clients/NAME/round-N.safetensors` under `folder`.
 
     A client's round N is what it made of global round N-1; the initial model is global round 0. Saving never
-    raises: it logs a warning and returns False.
+    raises: it logs a warning and returns False. It never overwrites either: a restarted run goes on from the saved
+    round whose model it was given, or in a new subfolder `attempt-N`.
 
     `names` are for weights given as a list. `keep_rounds` deletes all but so many of the latest rounds.
     """
@@ -61,80 +51,122 @@ class RoundWriter:
     ) -> None:
         if keep_rounds is not None and keep_rounds < 1:
             raise ValueError(f"keep_rounds must be 1 or more, or None to keep all, not {keep_rounds}")
-        self._folder = Path(folder).expanduser().absolute()
-        self._names = tuple(names)
+        self._root = Path(folder).expanduser().absolute()
+        self._names = checked_names(names)
         self._keep_rounds = keep_rounds
-        if len(set(self._names)) < len(self._names):
-            raise ValueError("names must all differ; pass the keys of the model's state_dict")
+        self._attempt: Attempt | None = None
+        self._lock = threading.Lock()  # servers receive their clients on several threads
+        log.info("ckptmon saves the rounds in %s", self._root)
 
-    def save_round(self, round: int, global_weights: Weights, client_weights: Mapping[Any, Weights]) -> bool:
-        """Save the clients, then the global model that was made of them."""
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_lock"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.Lock())
+
+    @property
+    def folder(self) -> Path:
+        """The absolute folder that is being written to: the given one, or that of a later attempt."""
+        return self._attempt.folder if self._attempt else self._root
+
+    def save_round(
+        self,
+        round: int,
+        global_weights: Weights,
+        client_weights: Mapping[Any, Weights],
+        *,
+        examples: Mapping[Any, float] | None = None,
+        left_out: Mapping[Any, str] | None = None,
+    ) -> bool:
+        """Save the clients, then the global model that was made of them. The options are by client."""
         saved = False
         with never_raising(f"save the clients of round {round}"):
-            results = [self.save_client(round, client, weights) for client, weights in client_weights.items()]
+            counts, reasons = examples or {}, left_out or {}
+            results = [
+                self.save_client(round, client, weights, examples=counts.get(client), left_out=reasons.get(client))
+                for client, weights in client_weights.items()
+            ]
             saved = all(results)
         return self.save_global(round, global_weights) and saved
 
-    def save_client(self, round: int, client: object, weights: Weights) -> bool:
-        with never_raising(f"save round {round} of client {client!r} under {self._folder}"):
-            self._write(self._folder / "clients" / folder_name(client), round, weights)
+    def save_client(
+        self,
+        round: int,
+        client: object,
+        weights: Weights,
+        *,
+        examples: float | None = None,
+        left_out: str | None = None,
+    ) -> bool:
+        """`examples` is the count that the client reported. `left_out` says why its update is not aggregated."""
+        with never_raising(f"save round {round} of client {client!r} under {self.folder}"):
+            number, name, arrays = _checked_round(round), folder_name(client), named_arrays(weights, self._names)
+            marks = {
+                key: str(mark) for key, mark in {EXAMPLES: examples, LEFT_OUT: left_out}.items() if mark is not None
+            }
+            with self._lock:
+                self._attempt = self._attempt_for_client(number, name, arrays)
+                _write_once(self._attempt.client_path(number, name), arrays, marks)
             return True
         return False
 
     def save_global(self, round: int, weights: Weights) -> bool:
         """Call it after the round's clients are saved: this file is the daemon's sign to judge the round."""
-        with never_raising(f"save global round {round} under {self._folder}"):
-            folder = self._folder / "global"
-            self._write(folder, round, weights)
-            if round == 0 and any(number for number, _ in _rounds_in(folder)):
-                log.warning("%s holds the rounds of an earlier run; give each run its own folder", self._folder)
-            if self._keep_rounds:
-                self._clean_up(round - self._keep_rounds + 1)
+        with never_raising(f"save global round {round} under {self.folder}"):
+            number, arrays = _checked_round(round), named_arrays(weights, self._names)
+            with self._lock:
+                self._attempt = attempt = self._attempt_for_global(number, arrays)
+                _write_once(attempt.global_path(number), arrays)
+                if self._keep_rounds:
+                    _delete_old_rounds(attempt.folder, number + attempt.offset - self._keep_rounds + 1)
             return True
         return False
 
-    def _write(self, folder: Path, round: int, weights: Weights) -> None:
-        if (number := operator.index(round)) < 0:
-            raise ValueError("a round cannot be negative")
-        tensors = _named(weights, self._names)
-        _make_folder(folder)
-        hidden = folder / f".{uuid.uuid4().hex}.tmp"
-        try:
-            save_file(tensors, hidden)
-            with suppress(OSError):  # some network file systems have no modes
-                hidden.chmod(0o644)  # safetensors leaves 0600, and the daemon often runs as another user
-            hidden.replace(folder / f"round-{number}.safetensors")
-        finally:
-            hidden.unlink(missing_ok=True)
+    def _attempt_for_global(self, round: int, model: Arrays) -> Attempt:
+        attempt = self._attempt or latest_attempt(self._root)
+        saved = attempt.global_rounds()
+        if not saved or round > saved[-1]:
+            return attempt
+        if self._attempt and round == saved[-1] and holds(attempt.global_path(round), model):
+            return attempt
+        return self._announced(resume(self._root, round, model), round)
 
-    def _clean_up(self, oldest: int) -> None:
-        with never_raising(f"delete old rounds under {self._folder}"):
-            # The oldest clients that are kept started from the global model before theirs.
-            _delete_before(oldest - 1, self._folder / "global")
-            for folder in self._folder.glob("clients/*/"):
-                if not folder.is_symlink() and _delete_before(oldest, folder):
-                    with suppress(OSError):
-                        folder.rmdir()
+    def _attempt_for_client(self, round: int, name: str, arrays: Arrays) -> Attempt:
+        attempt = self._attempt or latest_attempt(self._root)
+        path = attempt.client_path(round, name)
+        if not path.exists() or holds(path, arrays):
+            return attempt
+        # The round is being redone. The new attempt needs the global model that the round starts from.
+        redone, start = new_attempt(self._root, attempt.offset), attempt.global_path(round - 1)
+        if start.exists():
+            _write_once(redone.global_path(round - 1), load_file(start))
+        return self._announced(redone, round - 1)
 
-
-def _named(weights: Weights, names: Sequence[str]) -> dict[str, NDArray[Any]]:
-    if isinstance(weights, Mapping):
-        return {str(name): _array(value) for name, value in weights.items()}
-    arrays = [_array(value) for value in ([weights] if hasattr(weights, "shape") else weights)]
-    if len(names) != len(arrays):
-        if names:
-            log.warning("ckptmon got %d arrays for %d names, and saves them as arr_0, ...", len(arrays), len(names))
-        names = [f"arr_{index}" for index in range(len(arrays))]
-    return dict(zip(names, arrays, strict=True))
+    def _announced(self, attempt: Attempt, round: int) -> Attempt:
+        message = "%s holds the rounds of an earlier run, which are kept; ckptmon goes on in %s, from round %d"
+        log.warning(message, self._root, attempt.folder, round + attempt.offset)
+        return attempt
 
 
-def _array(value: Any) -> NDArray[Any]:
-    if hasattr(value, "detach"):
-        value = value.detach().cpu()
-        if value.is_floating_point() and str(value.dtype) not in ("torch.float16", "torch.float64"):
-            value = value.float()  # NumPy has no bfloat16 or FP8; float32 holds them exactly
-    # safetensors takes the memory as it lies, so a transposed array would be scrambled.
-    return np.asarray(value.numpy() if hasattr(value, "numpy") else value, order="C")
+def _checked_round(round: int) -> int:
+    if (number := operator.index(round)) < 0:
+        raise ValueError("a round cannot be negative")
+    return number
+
+
+def _write_once(path: Path, arrays: Arrays, metadata: dict[str, str] | None = None) -> None:
+    """Write the file, unless it is there: the caller has then made sure that it holds these values."""
+    if path.exists():
+        return
+    _make_folder(path.parent)
+    hidden = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        save_file(arrays, hidden, metadata or None)
+        with suppress(OSError):  # some network file systems have no modes
+            hidden.chmod(0o644)  # safetensors leaves 0600, and the daemon often runs as another user
+        hidden.replace(path)
+    finally:
+        hidden.unlink(missing_ok=True)
 
 
 def _make_folder(folder: Path) -> None:
@@ -147,12 +179,18 @@ def _make_folder(folder: Path) -> None:
         folder.chmod(stat.S_IMODE(folder.stat().st_mode) | 0o055)
 
 
-def _rounds_in(folder: Path) -> list[tuple[int, Path]]:
-    return [(int(match[1]), path) for path in folder.iterdir() if (match := _ROUND_FILE.fullmatch(path.name))]
+def _delete_old_rounds(folder: Path, oldest_kept: int) -> None:
+    with never_raising(f"delete old rounds under {folder}"):
+        # The oldest clients that are kept started from the global model before theirs.
+        _delete_before(oldest_kept - 1, folder / "global")
+        for client in folder.glob("clients/*/"):
+            if not client.is_symlink() and _delete_before(oldest_kept, client):
+                with suppress(OSError):
+                    client.rmdir()
 
 
 def _delete_before(oldest: int, folder: Path) -> bool:
-    old = [path for number, path in _rounds_in(folder) if number < oldest]
+    old = [path for number, path in rounds_in(folder).items() if number < oldest]
     for path in old:
         path.unlink(missing_ok=True)
     return bool(old)
