@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -10,12 +11,13 @@ from monitor.diff.roles import Role, infer_role
 from monitor.diff.tensor import Tensor, is_integral
 from monitor.errors import NotWeights
 from monitor.formats import limits, metadata, pytorch
-from monitor.formats.binary import archive
-from monitor.formats.binary.regions import whole
+from monitor.formats.binary.archive import open_archive
 from monitor.formats.checkpoint import ReadOptions, confined
 from monitor.formats.opening import read_checkpoint
 from monitor.formats.parameter_names import Parameter, Shape
+from monitor.formats.registry import OpenFile
 from monitor.formats.torch.pickled_tensors import Builder, is_tensor
+from monitor.formats.torch.placements import UnknownPlacement, is_distributed, placement_of
 from monitor.formats.torch.tree import Branch, fields_of, flatten, prune
 from monitor.storage.files import Files
 
@@ -52,21 +54,29 @@ class OptimizerState:
 
 def read_optimizer_state(path: Path, options: ReadOptions, *, has_weights: bool) -> OptimizerState:
     """Reads the structure, and no values but step counts. Raises CheckpointError."""
-    if not path.is_dir():
-        with Files() as files:
-            region = whole(confined(path, options))
-            builder = pytorch.new_builder(region.path, files)
-            if region.read(files, 0, 4).startswith(archive.MAGICS):
-                zipped = archive.open_archive(region, files)
-                if pytorch.recognises_zip(zipped):
-                    state = _from_pickle(path, pytorch.load_zip(zipped, builder.budget), builder, has_weights)
-                    limits.check_expansion(path, region.size, sum(each.tensor.size_bytes for each in state.tensors))
-                    return state
+    with Files() as files:
+        if path.is_file() and (loaded := _load_torch(OpenFile(confined(path, options), files))):
+            state = _from_pickle(path, *loaded, has_weights)
+            limits.check_expansion(path, path.stat().st_size, sum(each.tensor.size_bytes for each in state.tensors))
+            return state
     try:
         checkpoint = read_checkpoint(path, ReadOptions(optimizer=True, links_within=options.links_within))
     except NotWeights:
         return OptimizerState(path)
     return _from_names(path, checkpoint.tensors, has_weights)
+
+
+def _load_torch(file: OpenFile) -> tuple[object, Builder] | None:
+    """The plain content of a pickle, which has the groups and counts that a list of tensors lacks."""
+    if file.is_zip and (inner := [name for name in file.zip.members if name.endswith("optimizer.pth")]):
+        builder = pytorch.new_builder(str(file.path), file.files)  # as Stable-Baselines3 saves it
+        archives = (open_archive(file.zip.structure(name), file.files) for name in inner)
+        return [pytorch.load_zip(archive, builder.budget) for archive in archives], builder
+    is_torch_zip = file.is_zip and any(name.endswith("/data.pkl") for name in file.zip.members)
+    if is_torch_zip or (pytorch.recognises_pickle(file.head) and not file.path.name.endswith(".metadata")):
+        loaded = pytorch.load_file(file.path, file.files)
+        return loaded.content, loaded.builder
+    return None
 
 
 def _from_names(path: Path, tensors: Mapping[str, Tensor], has_weights: bool) -> OptimizerState:
@@ -158,8 +168,12 @@ def _parameter_shape(tensors: Mapping[str, Tensor]) -> Shape | None:
 
 
 def _tensor(builder: Builder, name: str, value: Any) -> Tensor:
-    """Of a DTensor, the part that this rank holds."""
-    return builder.tensor(name, fields_of(value).get("_local_tensor", value))
+    """Of a distributed tensor, the part that this rank holds. One in several parts stays undecoded."""
+    if is_distributed(value):
+        with suppress(UnknownPlacement):
+            if len(blocks := placement_of(value).blocks) == 1:
+                value = blocks[0].values
+    return builder.tensor(name, value)
 
 
 def _number(builder: Builder, value: object) -> object:

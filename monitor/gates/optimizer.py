@@ -25,6 +25,7 @@ from monitor.rules.stream.optimizer import NonFiniteState, OptimizerReport, Opti
 
 _WEIGHTS_ONLY = (".safetensors", ".index.json", ".gguf", ".onnx", ".npy", ".npz")
 """Whatever such a file holds is compared with the weights, so there is nothing more to find in it."""
+_TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
 _TRAINER_ARGUMENTS = "training_args.bin"
 _SAME_SAVE_SECONDS = 1.0
 _MOST_CANDIDATES = 8
@@ -58,7 +59,8 @@ def check_optimizer(
             return replace(report, path=report.path and report.path.replace(str(entry.parent), str(saved_at.parent), 1))
         paths = find_optimizer_files(saved_at)
         reason = _still_to_come(saved_at, paths, expected)
-        if reason and not _has_rested([saved_at, *paths, saved_at.with_name(_TRAINER_ARGUMENTS)], quiet_seconds):
+        weights = saved_at if saved_at.exists() else saved_at.parent
+        if reason and not _has_rested([weights, *paths, saved_at.with_name(_TRAINER_ARGUMENTS)], quiet_seconds):
             return OptimizerReport(OptimizerStatus.PENDING, reason=reason)
         return _check_files(paths, saved_at, options, measure, quiet_seconds)
     except OSError as error:
@@ -95,8 +97,12 @@ def _check_files(
 def _state_inside(entry: Path, options: ReadOptions) -> list[OptimizerState]:
     if entry.name.lower().endswith(_WEIGHTS_ONLY):
         return []
-    # A set of rank files goes by a name that is on no disk.
-    paths = [entry] if entry.exists() else read_checkpoint(entry, options).files
+    paths = [entry]
+    if not entry.exists():  # the name stands for a set of files
+        members = read_checkpoint(entry, options).files
+        if any(path.suffix == ".safetensors" for path in members):
+            return []
+        paths = [path for path in members if path.suffix in _TORCH_SUFFIXES] or paths
     return [state for path in paths if (state := read_optimizer_state(path, options, has_weights=True)).found]
 
 

@@ -214,7 +214,7 @@ def test_other_torch_formats(tmp_path, form):
     report = check(tmp_path / (".metadata" if form == "dcp" else "a.pt"))
     (problem,) = problems(report)
     assert (report.step_count, problem.rule) == (2, "non_finite")
-    assert problem.tensors == ("5.bias",) if form == "dcp" else "exp_avg_sq of parameter 11" in problem.message
+    assert problem.tensors == ("5.bias",)
 
 
 @pytest.mark.filterwarnings("ignore")

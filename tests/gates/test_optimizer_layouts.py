@@ -1,0 +1,80 @@
+"""The optimizer check, on the samples that large trainers wrote. Needs no torch."""
+
+import math
+import random
+import shutil
+import struct
+from pathlib import Path
+
+import pytest
+
+from monitor.formats.checkpoint import ReadOptions
+from monitor.formats.optimizer_state import read_optimizer_state
+from monitor.gates.optimizer import check_optimizer
+from monitor.rules.stream.optimizer import judge_optimizer
+
+WRITTEN = Path(__file__).parents[1] / "formats/written"
+FSDP2 = "fsdp2/global_step_{}/model_world_size_2_rank_*.pt"
+ZERO2 = "zero2/global_step{}/mp_rank_00_model_states.pt"
+ZERO3 = "zero3/global_step{}/zero_pp_rank_*"
+
+
+def check(entry, quiet_seconds=0, **options):
+    return check_optimizer(entry, ReadOptions(), quiet_seconds=quiet_seconds, **options)
+
+
+def copy(entry, tmp_path):
+    """Returns the copy's entry and its last optimizer file."""
+    shutil.copytree((WRITTEN / entry).parent, tmp_path / "step")
+    return tmp_path / "step" / Path(entry).name, max(tmp_path.glob("step/*optim*"))
+
+
+@pytest.mark.parametrize(
+    ("entry", "saves", "counts"),
+    [
+        (FSDP2, (1, 2), [1, 2]),
+        (ZERO2, (1, 2), [1, 2]),
+        (ZERO3, (1, 2), [1, 2]),
+        ("flax/checkpoint_{}", (1, 2), [1, 2]),
+        ("orbax/{}/*", (1, 2), [1, 2]),
+        ("sb3/rl_model_{}_steps.zip", (16, 32), [10, 20]),
+    ],
+)
+def test_sound_state_is_read_whole(entry, saves, counts):
+    if "orbax" in entry:
+        pytest.importorskip("tensorstore")
+    first, second = (check(WRITTEN / entry.format(save)) for save in saves)
+    assert [first.step_count, second.step_count] == counts
+    assert (second.norm > 0, second.unread_tensors) == (True, 0)
+    assert judge_optimizer(second, first, *reversed(saves)) == []
+    assert [problem.rule for problem in judge_optimizer(first, second, None, None)] == ["optimizer_reset"]
+
+
+@pytest.mark.parametrize("entry", [FSDP2, ZERO2, ZERO3])
+def test_nan_on_one_rank(tmp_path, entry):
+    entry, file = copy(entry.format(2), tmp_path)
+    source = read_optimizer_state(file, ReadOptions(), has_weights=False).tensors[0].tensor.source
+    with file.open("r+b") as opened:
+        opened.seek(source.offset)
+        opened.write(struct.pack("<f", math.nan))
+    (problem,) = judge_optimizer(check(entry), None, 2, None)
+    assert ("1 NaN value" in problem.message, file.name in problem.message, problem.tensors) == (True, True, ())
+
+
+def test_rank_files_that_are_still_to_come(tmp_path):
+    entry, _ = copy(FSDP2.format(2), tmp_path)
+    for file in entry.parent.glob("optim*"):
+        file.unlink()
+        assert check(entry, 60, expected=True).status == "pending"
+
+
+def test_damage_gives_a_report_and_no_exception(tmp_path):
+    entry, file = copy(ZERO2.format(2), tmp_path)
+    content, chance, statuses = file.read_bytes(), random.Random(0), set()
+    for _ in range(100):
+        damaged = bytearray(content)
+        for _ in range(chance.randint(1, 3)):
+            damaged[chance.randrange(1500)] = chance.randrange(256)
+        file.write_bytes(damaged)
+        statuses.add(check(entry).status)
+    assert {"checked", "cut_short"} <= statuses
