@@ -1,7 +1,7 @@
 """Marks the tests that `make test-quick` leaves out.
 
 `framework` is for tests that import PyTorch or another training framework, in their module, body or fixtures. They are
-also `slow`, as are those that start a daemon or a server. Anything else that is slow is marked by hand.
+also `slow`, as are those that start a daemon or a server, or compile the kernel. Anything else that is slow is marked by hand.
 """
 
 import inspect
@@ -11,8 +11,10 @@ from pathlib import Path
 
 import pytest
 
-SLOW_FIXTURES = {"daemons", "postgres", "public_model"}
-SLOW_FOLDERS = {"end_to_end", "operations"}
+SLOW_FIXTURES = {"cluster", "daemons", "postgres", "public_model", "samples"}
+SLOW_PATHS = {"end_to_end", "operations", "test_demo.py"}
+_SLOW_CASES = re.compile(r"compiled|[\[-]postgres[\]-]")
+"""In a new checkout, numba takes seconds to compile the kernel for each pair of dtypes."""
 _FRAMEWORKS = r"(torch|transformers|tokenizers|keras|flwr|nvflare|lightning|peft|jax|orbax|deepspeed)\b"
 _IMPORT = rf"(import |from |.*importorskip\(\"){_FRAMEWORKS}"
 _AT_TOP_LEVEL = re.compile(rf"^(?=\S){_IMPORT}", re.MULTILINE)
@@ -33,12 +35,11 @@ def pytest_collection_modifyitems(config, items):
         fixtures = [each.func for found in item._fixtureinfo.name2fixturedefs.values() for each in found]
         if _module_imports_framework(item.path) or any(map(_imports_framework, [item.function, *fixtures])):
             item.add_marker(pytest.mark.framework)
-        parameters = item.callspec.params if hasattr(item, "callspec") else {}
         if (
             item.get_closest_marker("framework")
             or SLOW_FIXTURES.intersection(item.fixturenames)
-            or SLOW_FOLDERS.intersection(item.path.relative_to(config.rootpath).parts)
-            or "postgres" in [value for value in parameters.values() if isinstance(value, str)]
+            or SLOW_PATHS.intersection(item.path.relative_to(config.rootpath).parts)
+            or _SLOW_CASES.search(item.name)
         ):
             item.add_marker(pytest.mark.slow)
 
