@@ -103,6 +103,7 @@ def _statistics(sums: dict[str, Array], is_measured: Array, is_compared: Array) 
         "new_norm": where(is_measured, np.hypot(sums["new_norm"], sums["new_unpaired_norm"])),
         "max_abs": where(is_measured, sums["new_largest"]),
         "old_norm": where(is_compared, np.hypot(sums["old_norm"], sums["old_unpaired_norm"])),
+        "old_nonfinite_elements": where(is_compared, sums["old_nonfinite"]),
         "old_max_abs": where(is_compared, sums["old_largest"]),
         "paired_old_norm": where(is_compared, sums["old_norm"]),
         "paired_new_norm": where(is_compared, sums["new_norm"]),

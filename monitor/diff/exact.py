@@ -66,16 +66,17 @@ def _compare_block(old: Array, new: Array, threshold: float) -> Sums:
             before, after = widen(old), widen(new)
         gap = np.abs(step)
         largest = float(gap.max())
-        nans = infs = nonfinite_changes = 0
+        nans = infs = nonfinite_changes = old_nonfinite = 0
         old_unpaired = new_unpaired = _NOTHING
         if not math.isfinite(largest):
-            finite_after, nan_after = np.isfinite(after), np.isnan(after)
-            usable = np.isfinite(before) & finite_after
+            finite_before, finite_after, nan_after = np.isfinite(before), np.isfinite(after), np.isnan(after)
+            usable = finite_before & finite_after
             alike = (before == after) | (np.isnan(before) & nan_after)
             nans = int(np.count_nonzero(nan_after))
             infs = len(after) - int(np.count_nonzero(finite_after)) - nans
             nonfinite_changes = int(np.count_nonzero(~(usable | alike)))
-            old_unpaired = np.where(np.isfinite(before) & ~usable, before, 0)
+            old_nonfinite = len(before) - int(np.count_nonzero(finite_before))
+            old_unpaired = np.where(finite_before & ~usable, before, 0)
             new_unpaired = np.where(finite_after & ~usable, after, 0)
             step = np.where(usable, np.nan_to_num(step), 0)
             before, after = np.where(usable, before, 0), np.where(usable, after, 0)
@@ -102,6 +103,7 @@ def _compare_block(old: Array, new: Array, threshold: float) -> Sums:
             update_cosine=cosine_of(
                 _dot(before, step if gap_scale == 1 else step / gap_scale), old_squares, gap_squares
             ),
+            old_nonfinite=old_nonfinite,
             old_largest=old_largest,
             new_largest=new_largest,
             old_unpaired_norm=_norm(old_unpaired) if nonfinite_changes else 0.0,

@@ -15,8 +15,11 @@ from monitor.storage.files import Files, Pace
 
 Work = Piece | Batch
 WorkResult = PieceResult | BatchResult
-Executor = Callable[[Sequence[Work]], Iterable[WorkResult]]
-"""Runs `run_piece` on each piece, anywhere, and yields the results in the pieces' order."""
+Executor = Callable[[Sequence[Work], Callable[[], None]], Iterable[WorkResult]]
+"""Runs `run_piece` on each piece, anywhere, and yields the results in the pieces' order.
+
+It calls its second argument now and then while it waits, so it must have a deadline of its own.
+"""
 Progress = Callable[[int, int], None]
 """Told the work done and the whole, in one unit. The same figures come again while a slow piece is being read."""
 
@@ -65,7 +68,7 @@ def run_all(pieces: Sequence[Work], options: ExecutionOptions, progress: Progres
                 progress(done, total)
 
     if options.executor:
-        results = options.executor(pieces)
+        results = options.executor(pieces, report)
     else:
         results = on_threads(pieces, options.threads or default_threads(), Pace(options.bytes_per_second, report))
     for piece, result in zip(pieces, results, strict=True):

@@ -190,7 +190,7 @@ def _set_aside_nonfinite(
     old: Array, new: Array, codes: tuple[int, int], tables: Array, finite: Array, totals: Array
 ) -> int:
     """Count the pairs with a non-finite side, and widen the block into `finite` with those pairs as zeros."""
-    nans = infs = changes = aside = np.int32(0)
+    nans = infs = changes = aside = old_nonfinite = np.int32(0)
     old_table, new_table, old_out, new_out = tables[0], tables[1], finite[0], finite[1]
     for i in range(len(new)):
         before, after = _widened_bits(old[i], codes[0], old_table), _widened_bits(new[i], codes[1], new_table)
@@ -201,11 +201,13 @@ def _set_aside_nonfinite(
         infs = np.int32(infs + (new_size == _INFINITY))
         changes = np.int32(changes + (unusable & differ))
         aside = np.int32(aside + unusable)
+        old_nonfinite = np.int32(old_nonfinite + (old_size >= _INFINITY))
         old_out[i] = _from_bits(np.int32(0) if unusable else before)
         new_out[i] = _from_bits(np.int32(0) if unusable else after)
     totals[column.NANS] += nans
     totals[column.INFS] += infs
     totals[column.NONFINITE_CHANGES] += changes
+    totals[column.OLD_NONFINITE] += old_nonfinite
     if changes:
         _add_unpaired(old, new, codes, tables, totals)
     return int(aside)

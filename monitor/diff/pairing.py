@@ -44,6 +44,7 @@ class Pair(NamedTuple):
         if old.is_decoded and new.is_decoded:
             return Match.BY_VALUES
         have_bytes = all(side.undecodable and side.source_dtype is not None for side in (old, new))
+        have_bytes &= new.length > 0 or new.numel == 0  # no bytes say nothing about a tensor that has elements
         is_alike = (old.dtype, old.length) == (new.dtype, new.length)
         return Match.BY_BYTES if have_bytes and is_alike else Match.INCOMPARABLE
 

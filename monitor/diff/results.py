@@ -48,6 +48,7 @@ class TensorDiff:
     old_max_abs: float | None = None
     update_cosine: float | None = None
     """The cosine of the update to the old values. It is -1 where the tensor only shrank, as under weight decay."""
+    old_nonfinite_elements: int | None = None
 
     def is_significant(self, threshold: float) -> bool:
         if self.kind != DiffKind.VALUE_CHANGED:

@@ -44,7 +44,7 @@ def _total_block(old: Array, new: Array, starts: Array, threshold: float, out: A
         old_finite, new_finite, is_nan = np.isfinite(old), np.isfinite(new), np.isnan(new)
         paired, alike = old_finite & new_finite, (old == new) | (np.isnan(old) & is_nan)
         out[column.NANS], out[column.INFS] = total(is_nan), total(np.isinf(new))
-        out[column.NONFINITE_CHANGES] = total(~(paired | alike))
+        out[column.NONFINITE_CHANGES], out[column.OLD_NONFINITE] = total(~(paired | alike)), total(~old_finite)
         old, new = np.where(old_finite, old, 0), np.where(new_finite, new, 0)
         out[column.OLD_MAX], out[column.NEW_MAX] = largest(np.abs(old)), largest(np.abs(new))
         out[column.OLD_UNPAIRED_SQUARES] = total(old * old * ~paired)

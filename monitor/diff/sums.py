@@ -1,4 +1,4 @@
-"""Statistics of a stretch of element pairs, in a form that merges without overflow."""
+"""Statistics of a range of element pairs, in a form that merges without overflow."""
 
 import math
 import sys
@@ -7,7 +7,10 @@ from typing import NamedTuple
 
 
 class Sums(NamedTuple):
-    """Norms and a cosine stand in for sums of squares and products, which float64 values could overflow."""
+    """Norms and a cosine stand in for sums of squares and products, which float64 values could overflow.
+
+    The differences, norms and cosines are over the pairs in which both values are finite.
+    """
 
     elements: int = 0
     changed: int = 0
@@ -23,11 +26,12 @@ class Sums(NamedTuple):
     update_cosine: float = 0.0
     """Of `new - old` to `old`."""
     old_largest: float = 0.0
-    """This and what follows is over each side's own finite values; the rest is over pairs that are both finite."""
+    """Like `new_largest`, the largest magnitude among the side's own finite values."""
     new_largest: float = 0.0
     old_unpaired_norm: float = 0.0
     """Of the finite old values whose new value is not finite."""
     new_unpaired_norm: float = 0.0
+    old_nonfinite: int = 0
 
 
 def bounded(value: float) -> float:
@@ -68,6 +72,7 @@ def merge(parts: Sequence[Sums]) -> Sums:
         new_largest=max(part.new_largest for part in parts),
         old_unpaired_norm=bounded(math.hypot(*(part.old_unpaired_norm for part in parts))),
         new_unpaired_norm=bounded(math.hypot(*(part.new_unpaired_norm for part in parts))),
+        old_nonfinite=sum(part.old_nonfinite for part in parts),
     )
 
 

@@ -21,7 +21,7 @@ from monitor.diff.tensor import Array, is_integral
 KINDS = tuple(DiffKind)
 """A kind's position here is its code in columns and in the database, so the order cannot change."""
 
-_COUNTS = ("changed_elements", "nan_elements", "inf_elements", "nonfinite_changes")
+_COUNTS = ("changed_elements", "nan_elements", "inf_elements", "nonfinite_changes", "old_nonfinite_elements")
 STATISTICS = (
     *_COUNTS,
     *("max_abs_diff", "mean_abs_diff", "l2_distance", "relative_change", "cosine_similarity"),
@@ -75,6 +75,7 @@ class DiffTable(Sequence[TensorDiff]):
     nan_elements: Array
     inf_elements: Array
     nonfinite_changes: Array
+    old_nonfinite_elements: Array
     max_abs_diff: Array
     mean_abs_diff: Array
     l2_distance: Array
@@ -252,6 +253,12 @@ class DiffTable(Sequence[TensorDiff]):
         """How many of the new side's elements are NaN or infinite."""
         counts: Array = (np.nan_to_num(self.nan_elements) + np.nan_to_num(self.inf_elements)).astype(np.int64)
         return counts
+
+    @property
+    def lacks_values(self) -> Array:
+        """The values of either side were not decoded."""
+        mask: Array = self.is_unread | (self.is_kind(DiffKind.VALUE_CHANGED) & np.isnan(self.l2_distance))
+        return mask
 
     @property
     def unread_tensors(self) -> int:

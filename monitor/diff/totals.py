@@ -7,10 +7,10 @@ import numpy as np
 from monitor.diff.sums import Sums, cosine_of
 from monitor.diff.tensor import Array
 
-TOTALS = 15
+TOTALS = 16
 # The columns of a row of totals. numba compiles these numbers into its cached kernels, so keep their order.
 CHANGED, MAX_GAP, GAPS, GAP_SQUARES, OLD_SQUARES, NEW_SQUARES, DOT, NANS, INFS, NONFINITE_CHANGES = range(10)
-UPDATE_DOT, OLD_MAX, NEW_MAX, OLD_UNPAIRED_SQUARES, NEW_UNPAIRED_SQUARES = range(10, TOTALS)
+UPDATE_DOT, OLD_MAX, NEW_MAX, OLD_UNPAIRED_SQUARES, NEW_UNPAIRED_SQUARES, OLD_NONFINITE = range(10, TOTALS)
 
 
 def as_sums(totals: list[float], count: int) -> Sums:
@@ -31,6 +31,7 @@ def as_sums(totals: list[float], count: int) -> Sums:
         totals[NEW_MAX],
         math.sqrt(totals[OLD_UNPAIRED_SQUARES]),
         math.sqrt(totals[NEW_UNPAIRED_SQUARES]),
+        int(totals[OLD_NONFINITE]),
     )
 
 
@@ -48,6 +49,7 @@ def as_sums_rows(rows: Array, counts: Array) -> Array:
         _cosines(totals[UPDATE_DOT], totals[OLD_SQUARES], totals[GAP_SQUARES]),
         *totals[[OLD_MAX, NEW_MAX]],
         *np.sqrt(totals[[OLD_UNPAIRED_SQUARES, NEW_UNPAIRED_SQUARES]]),
+        totals[OLD_NONFINITE],
     )
     return np.array(columns).T
 

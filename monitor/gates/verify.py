@@ -54,6 +54,8 @@ class VerifyReport:
     """The candidate's tensors that the reference lacks. They fail nothing."""
     suggested_remap: str | None
     tensors: list[VerifiedTensor]
+    unread_tensors: int = 0
+    """Those whose values could not be decoded on one side or both. Only equal bytes let one of them pass."""
 
     @property
     def passed(self) -> bool:
@@ -161,6 +163,7 @@ def _report(
     mismatches = sum(tensor.shape_mismatch for tensor in tensors)
     measured = [tensor for tensor in tensors if tensor.max_abs_diff is not None]
     worst = max(measured, key=lambda tensor: (not tensor.passed, tensor.max_abs_diff or 0), default=None)
+    unread = [tensor for tensor in tensors if tensor.max_abs_diff is None and not tensor.shape_mismatch]
     passed = 0 < passes == len(tensors) and (settings.allow_partial or not missing)
 
     parts = [f"{passes:,} of {counted(len(tensors), 'tensor')} passed" if tensors else "no tensor was compared"]
@@ -168,6 +171,8 @@ def _report(
         "of another shape": mismatches,
         "with NaN or infinity": sum(bool(tensor.nonfinite_mismatches) for tensor in tensors),
         "missing": len(missing),
+        "whose values were not read": sum(not tensor.passed for tensor in unread),
+        "equal in their bytes but not decoded": sum(tensor.passed for tensor in unread),
     }
     parts += [f"{count:,} {what}" for what, count in problems.items() if count]
     if worst and worst.max_abs_diff:
@@ -187,4 +192,5 @@ def _report(
         extra=extra,
         suggested_remap=remap.arguments() if remap else None,
         tensors=tensors,
+        unread_tensors=len(unread),
     )

@@ -196,7 +196,7 @@ def test_results_do_not_depend_on_the_executor():
     values = np.random.default_rng(0).standard_normal(PIECE * 2 + 5, np.float32)
     sides = tensors(w=values), tensors(w=values * 2)
     elsewhere = ExecutionOptions(
-        executor=lambda pieces: [run_piece(pickle.loads(pickle.dumps(piece))) for piece in pieces]
+        executor=lambda pieces, _: [run_piece(pickle.loads(pickle.dumps(piece))) for piece in pieces]
     )
     there, here = (
         compare(*sides, execution=where, fingerprint=True, weight_sketch=True) for where in (elsewhere, None)

@@ -71,7 +71,9 @@ def test_cuts_files_wrappers_and_executors_do_not_show(tmp_path, monkeypatch):
     expected = update(old, new)
     save_file({f"module.{name}": array for name, array in new.items()}, tmp_path / "new.safetensors")
     monkeypatch.setattr(pieces, "PIECE", CHUNK)
-    elsewhere = ExecutionOptions(executor=lambda work: [run_piece(pickle.loads(pickle.dumps(piece))) for piece in work])
+    elsewhere = ExecutionOptions(
+        executor=lambda work, _: [run_piece(pickle.loads(pickle.dumps(piece))) for piece in work]
+    )
     stored = open_checkpoint(tmp_path / "new.safetensors").tensors
     found = compare(tensors(old), stored, execution=elsewhere, sketch=SketchSpec()).update
     np.testing.assert_allclose(found.sketch, expected.sketch, rtol=1e-6)
