@@ -16,6 +16,8 @@ from monitor.storage.files import Files
 
 SMALL = 1 << 14
 """Tensors of up to this many elements are batched. For them, a call from Python costs more than the arithmetic."""
+BATCH = 1 << 17
+"""The most elements in a batch. It keeps the temporaries small, and cannot exceed CHUNK."""
 TENSOR_COST = 64
 """What a tensor costs in a batch, in elements."""
 
@@ -51,7 +53,7 @@ class BatchResult:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Batch:
-    """Whole tensors of one pair of dtypes, at most CHUNK elements in all. Without `old` they are only measured."""
+    """Whole tensors of one pair of dtypes, at most BATCH elements in all. Without `old` they are only measured."""
 
     rows: Array
     """The tensors' rows in their `Pairing`."""

@@ -31,6 +31,8 @@ class Collector:
         self.digests = [0] * len(pairing.new)
         self.weight_sketch = np.zeros(WEIGHT_SKETCH_SIZE)
         self._pairing = pairing
+        self._order = np.array(sorted(range(len(pairing.names)), key=pairing.names.__getitem__), np.intp)
+        self._table_row = np.argsort(self._order)
         self._sums = np.zeros((len(Sums._fields), len(pairing.names)))
         self._span_sums: defaultdict[int, list[Sums]] = defaultdict(list)
         self._slice_sums: defaultdict[str, defaultdict[int, list[Sums]]] = defaultdict(lambda: defaultdict(list))
@@ -41,7 +43,7 @@ class Collector:
         if len(result.weight_sketch):
             self.weight_sketch += result.weight_sketch
         if isinstance(piece, Batch) and isinstance(result, BatchResult):
-            self._sums[:, piece.rows] = result.sums.T
+            self._sums[:, self._table_row[piece.rows]] = result.sums.T
             for row, digest in zip(piece.rows.tolist(), result.digests, strict=piece.method.fingerprint):
                 self.digests[row] = digest
             return
@@ -64,11 +66,10 @@ class Collector:
         return Update.of(sums.new_norm if spec.deltas else sums.distance, self._update_sketch)
 
     def table(self, min_value: Array) -> DiffTable:
-        pairing = self._pairing
+        pairing, order = self._pairing, self._order
         for row, parts in self._span_sums.items():
-            self._sums[:, row] = merge(parts)
-        order = np.array(sorted(range(len(pairing.names)), key=pairing.names.__getitem__), np.intp)
-        sums, pair = dict(zip(Sums._fields, self._sums[:, order], strict=True)), pairing.pair[order]
+            self._sums[:, self._table_row[row]] = merge(parts)
+        sums, pair = dict(zip(Sums._fields, self._sums, strict=True)), pairing.pair[order]
         matches = [item.match for item in pairing.pairs]
         is_compared = np.array([match == Match.BY_VALUES for match in matches], bool)[pair]
         is_by_bytes = np.array([match == Match.BY_BYTES for match in matches], bool)[pair]

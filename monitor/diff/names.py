@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 
 _WRAPPERS = re.compile(r"(?:^|(?<=\.))(?:module|_orig_mod)\.")
 _LAYER = re.compile(r"(.+?)/vars/\d+$|((?:.*?[./])??\d+)[./]|(.+)[./]")
+_NUMBERED_BLOCK = 2  # the group of _LAYER
 _BUFFERS = re.compile(
     r"(?:running|moving)_(?:mean|var|variance)\b|num_batches_tracked|batch_normalization.*/vars/[23]$"
 )
@@ -54,8 +55,19 @@ def matches(name: str, patterns: Iterable[str]) -> bool:
     return any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)
 
 
+def layers_of(bare_names: Iterable[str]) -> list[str]:
+    """`layer_of` for each name. It is quick where the names of a numbered block follow one another."""
+    layers: list[str] = []
+    layer, prefix = "", None
+    for name in bare_names:
+        if prefix is None or not name.startswith(prefix) or "/vars/" in name:
+            found = _LAYER.match(name)
+            layer = found[found.lastindex or 0] if found else name
+            prefix = found[0] if found and found.lastindex == _NUMBERED_BLOCK else None
+        layers.append(layer)
+    return layers
+
+
 def layer_of(name: str) -> str:
     """The numbered block that a tensor is in (`model.layers.3`), or else its module."""
-    name = bare(name)
-    found = _LAYER.match(name)
-    return found[found.lastindex or 0] if found else name
+    return layers_of([bare(name)])[0]

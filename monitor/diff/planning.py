@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from monitor.diff.batches import SMALL, TENSOR_COST, Batch, Side
+from monitor.diff.batches import BATCH, SMALL, TENSOR_COST, Batch, Side
 from monitor.diff.execution import ExecutionOptions, Work, default_threads
 from monitor.diff.measure import Method
 from monitor.diff.names import bare_all, is_fused_experts
@@ -14,7 +14,7 @@ from monitor.diff.pairing import Match, Pair, Pairing
 from monitor.diff.pieces import SPAN_COST, Span, cut
 from monitor.diff.roles import Role
 from monitor.diff.sketch import is_trainable
-from monitor.diff.tensor import CHUNK, Array, is_integral
+from monitor.diff.tensor import Array, is_integral
 from monitor.diff.weight_sketch import sketch_keys
 
 _MOST_SLICES = 4096
@@ -100,15 +100,15 @@ def _batches(pairing: Pairing, rows: Array, lengths: Array, keys: Array | None, 
     group, where = pairing.per_pair(group_of, np.int64), pairing.new.locations
     rows = rows[np.lexsort((where.offset[rows], where.path[rows]))]
     for (new_dtype, *old_dtype), number in groups.items():
-        for chosen in _up_to_a_chunk(rows[group[rows] == number], lengths):
+        for chosen in _cut_rows(rows[group[rows] == number], lengths):
             old = Side(old_dtype[0], pairing.old.locations.take(pairing.old_row[chosen])) if old_dtype else None
             new, bounds = Side(new_dtype, where.take(chosen)), np.append(0, np.cumsum(lengths[chosen]))
             yield Batch(chosen, old, new, bounds, None if keys is None else keys[chosen], method)
 
 
-def _up_to_a_chunk(rows: Array, lengths: Array) -> Iterator[Array]:
+def _cut_rows(rows: Array, lengths: Array) -> Iterator[Array]:
     ends, first = np.append(0, np.cumsum(lengths[rows])), 0
     while first < len(rows):
-        last = int(np.searchsorted(ends, ends[first] + CHUNK, "right")) - 1
+        last = int(np.searchsorted(ends, ends[first] + BATCH, "right")) - 1
         yield rows[first:last]
         first = last

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Self, overload
 import numpy as np
 from numpy.typing import DTypeLike
 
-from monitor.diff.names import bare_all, layer_of
+from monitor.diff.names import bare_all, layers_of
 from monitor.diff.results import DiffKind, DiffSummary, Overall, TensorDiff
 from monitor.diff.roles import ROLES, Role, infer_role
 from monitor.diff.sums import bounded, cosine_of
@@ -219,8 +219,7 @@ class DiffTable(Sequence[TensorDiff]):
 
     @cached_property
     def layers(self) -> list[str]:
-        distinct: dict[str, str] = {}
-        return [distinct.setdefault(layer, layer) for layer in map(layer_of, self.names)]
+        return layers_of(self.bare_names)
 
     @cached_property
     def numel(self) -> Array:

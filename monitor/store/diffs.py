@@ -93,8 +93,8 @@ def _tensor_ids(connection: Connection, table: DiffTable) -> Array:
     failover of the database.
     """
     digests, ids = _digests(table), np.zeros(len(table), np.int64)
-    # All daemons insert in the order of the digests, or two could wait for each other.
-    for rows in _in_parts(np.argsort(digests)):
+    # All daemons insert in the order of the names, or two could wait for each other.
+    for rows in _in_parts(np.arange(len(table))):
         ids[rows] = _look_up(connection, digests[rows])
         if len(unknown := rows[ids[rows] < 0]):
             columns = {"digest": digests[unknown].tolist(), **_descriptions(table, unknown)}
@@ -114,9 +114,12 @@ def _digests(table: DiffTable) -> Array:
 def _descriptions(table: DiffTable, rows: Array) -> dict[str, Sequence[object]]:
     at, forms = rows.tolist(), table.form[rows].tolist()
     stored = {form: _stored_form(table.forms[form]) for form in set(forms)}
+    names, layers = (list(map(column.__getitem__, at)) for column in (table.names, table.layers))
+    if not "".join(names).isprintable():
+        names, layers = list(map(printable, names)), list(map(printable, layers))
     return {
-        "name": [printable(table.names[row]) for row in at],
-        "layer": [printable(table.layers[row]) for row in at],
+        "name": names,
+        "layer": layers,
         **dict(zip(Form._fields, zip(*map(stored.__getitem__, forms), strict=True), strict=True)),
     }
 
@@ -134,15 +137,16 @@ def _in_parts(rows: Array) -> Iterator[Array]:
 
 
 def _look_up(connection: Connection, digests: Array) -> Array:
-    """The id for each of these sorted digests, or -1."""
-    query, wanted = f"SELECT digest, id FROM {tensor.name} WHERE digest", digests.tolist()
+    """The id for each of these digests, or -1."""
+    order = np.argsort(digests)
+    query, wanted = f"SELECT digest, id FROM {tensor.name} WHERE digest", digests[order].tolist()
     if connection.dialect.name == "sqlite":
         found = connection.exec_driver_sql(f"{query} IN ({', '.join('?' * len(wanted))})", tuple(wanted))
     else:
         found = connection.exec_driver_sql(f"{query} = ANY(%s::bigint[])", (_array_literal(wanted),))
     known, known_ids = np.fromiter(chain.from_iterable(found.all()), np.int64).reshape(-1, 2).T
     ids = np.full(len(digests), -1)
-    ids[np.searchsorted(digests, known)] = known_ids
+    ids[order[np.searchsorted(digests[order], known)]] = known_ids
     return ids
 
 

@@ -43,6 +43,21 @@ def test_json_is_all_that_is_printed_and_holds_no_nan(pair):
     assert (rows["moved"]["max_abs_diff"], rows["moved"]["mean_abs_diff"], rows["broken"]["nan_elements"]) == (3, 2, 1)
 
 
+def test_nan_on_both_sides_is_said_although_nothing_changed(pair):
+    both = {"w": [math.nan, 1], "sound": [1]}
+    assert "Both sides hold NaN or infinity in 1 tensor: w" in ckptmon("diff", *pair(both, both)).stdout
+    assert "Both sides" not in ckptmon("diff", *pair(OLD, NEW), exits=1).stdout
+
+
+def test_values_that_cannot_be_decoded_are_said_to_be_unread(tmp_path):
+    header = json.dumps({"w": {"dtype": "F3", "shape": [1], "data_offsets": [0, 1]}}).encode()
+    (path := tmp_path / "a.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + b"x")
+    assert "The values of 1 tensor were not read: w" in ckptmon("diff", path, path).stdout
+    assert ckptmon_json("diff", path, path)["unread_tensors"] == 1
+    report = ckptmon_json("verify", path, "--reference", path)
+    assert (report["unread_tensors"], "1 equal in their bytes but not decoded" in report["summary"]) == (1, True)
+
+
 def test_a_change_within_the_threshold_exits_with_0(pair):
     assert "1 unchanged" in ckptmon("diff", *pair({"w": [0]}, {"w": [0.5]}), "--threshold", 0.5).stdout
 

@@ -53,6 +53,13 @@ def assert_like_reference(old, new, execution, threshold=1e-6):
     distance = np.linalg.norm(gap)
     wanted = gap.max(initial=0), gap.sum() / len(a), distance, distance / norms[0] if norms[0] else 0
     assert found == pytest.approx(wanted, rel=1e-5, abs=0)
+    own = [np.abs(side[np.isfinite(side)]) for side in (a, b)]
+    sizes = *map(np.linalg.norm, own), *(side.max(initial=0) for side in own)
+    assert (diff.old_norm, diff.new_norm, diff.old_max_abs, diff.max_abs) == pytest.approx(sizes, rel=1e-5, abs=0)
+    assert diff.old_nonfinite_elements == len(a) - len(own[0])
+    assert (diff.update_cosine is None) == (not norms[0] or not distance)
+    if diff.update_cosine is not None:
+        assert diff.update_cosine == pytest.approx(a[finite] @ (b[finite] - a[finite]) / norms[0] / distance, abs=1e-5)
     assert (diff.relative_change is None, diff.cosine_similarity is None) == (not norms[0], not all(norms))
     if all(norms):
         assert diff.cosine_similarity == pytest.approx(a[finite] @ b[finite] / norms[0] / norms[1], abs=1e-5)

@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 import safetensors
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
 from monitor import diff_checkpoints
 from monitor.errors import Corrupt, Unsupported
@@ -72,6 +72,12 @@ def test_values_are_those_that_torch_saved(tmp_path):
         ({"a": entry(shape=(-1,))}, 4, "malformed"),
         ({"a": entry(4, 0)}, 4, "malformed"),
         ({"a": 1}, 0, "malformed"),
+        ({"a": entry(), "b": None}, 4, "entry for b is malformed"),
+        ({"a": {"dtype": "F32", "shape": [1]}}, 4, "malformed"),
+        ({"a": entry(shape=(1.0,))}, 4, "malformed"),
+        ({"a": entry(dtype="")}, 4, "has no dtype"),
+        ({"__metadata__": "a"}, 0, "not a table of strings"),
+        (b'{"a": %b, "a": %b}' % ((json.dumps(entry()).encode(),) * 2), 4, "same name twice"),
         ({"__metadata__": {"a": 1}}, 0, "not a table of strings"),
         (b'{"a": 1, "a": 2}', 0, "same name twice"),
         (b'{"a": ', 0, "not valid JSON"),
@@ -80,6 +86,23 @@ def test_values_are_those_that_torch_saved(tmp_path):
 )
 def test_refusals(tmp_path, header, size, words):
     assert_refused(write(tmp_path / "a.safetensors", header, bytes(size)), Corrupt, words)
+
+
+@pytest.mark.parametrize("metadata", [None, {}, {"dtype": "bf16", "shape": "round", "data_offsets": "none"}])
+def test_it_accepts_what_the_library_accepts(tmp_path, metadata):
+    header = {"b": entry(4, 8) | {"more": [{}]}, "__metadata__": metadata, "é:0": entry(), "": entry(4, 4, (0,))}
+    path = write(
+        tmp_path / "a.safetensors", json.dumps(header, indent=1).encode() + b"  ", np.float32([1, 2]).tobytes()
+    )
+    assert_holds(checkpoint := read(path), load_file(path))
+    assert checkpoint.metadata == (metadata or {})
+
+
+def test_one_file_may_hold_150_000_tensors(tmp_path):
+    line = b'"model.layers.%d.mlp.experts.gate_proj.weight":{"dtype":"U8","shape":[1,1],"data_offsets":[%d,%d]}'
+    header = b"{%b}" % b",".join(line % (n, n, n + 1) for n in range(150_000))
+    checkpoint = read(write(tmp_path / "a.safetensors", header, bytes(149_999) + b"\7"))
+    assert checkpoint.read("model.layers.149999.mlp.experts.gate_proj.weight").tolist() == [[7]]
 
 
 def test_unknown_dtype_is_compared_by_bytes(tmp_path):
