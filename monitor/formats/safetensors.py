@@ -15,6 +15,7 @@ from monitor.formats.binary.regions import OCTET, SAVE_AGAIN, Region
 from monitor.formats.binary.safetensors_header import Description, Header, parse_header
 from monitor.formats.checkpoint import Checkpoint, ReadOptions
 from monitor.formats.metadata import stated_step
+from monitor.formats.registry import Format
 from monitor.storage.files import Files
 
 _WHOLE_BYTES = {
@@ -97,3 +98,9 @@ def _locations(path: str, header: Header, data_start: int) -> Locations:
         for row in np.flatnonzero(is_packed).tolist()
     }
     return Locations([path], np.where(is_packed, -1, 0), offsets, packed)
+
+
+FORMAT = Format(
+    suffixes=(".safetensors",),
+    read=lambda file, options: read(file.region, file.files, options) if recognises(file.head) else None,
+)

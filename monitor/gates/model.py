@@ -9,7 +9,7 @@ from monitor.api import open_location
 from monitor.diff.tensor import Tensor
 from monitor.errors import Corrupt, Unsupported, from_os_error
 from monitor.formats import hub, layout, limits
-from monitor.formats.checkpoint import open_file
+from monitor.formats.filesystem import open_file
 
 _REMEDY = "write it with `ckptmon inspect MODEL --json > model.json`"
 
