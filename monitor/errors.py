@@ -19,6 +19,10 @@ class ServiceUnavailable(UserError):
     """A service that we need is stopped, locked, full or out of reach. The daemon waits and tries again."""
 
 
+class OutOfResources(ServiceUnavailable):
+    """This process lacks descriptors, memory or child processes. That is no fault of the file that it was reading."""
+
+
 class CheckpointError(UserError):
     """A checkpoint cannot be read. `status` is what the history records for it."""
 
@@ -70,14 +74,14 @@ class NotWeights(Unsupported):
     """A sound file that holds something else, such as optimizer state. The daemon skips it quietly."""
 
 
-def out_of_resources(error: OSError) -> ServiceUnavailable:
-    return ServiceUnavailable(f"out of resources ({error.strerror}); raise the limits on open files and memory.")
+def raise_if_out_of_resources(error: OSError) -> None:
+    if error.errno in _OUT_OF_RESOURCES:
+        raise OutOfResources(f"out of resources ({error.strerror}); raise the limits on open files and memory.")
 
 
 def from_os_error(path: str | PathLike[str], error: OSError) -> CheckpointError:
-    """Say what the system's error means for a checkpoint. Raises ServiceUnavailable where the file is not at fault."""
-    if error.errno in _OUT_OF_RESOURCES:
-        raise out_of_resources(error) from error
+    """Say what the system's error means for a checkpoint. Raises OutOfResources where the file is not at fault."""
+    raise_if_out_of_resources(error)
     if isinstance(error, FileNotFoundError | NotADirectoryError):
         return Missing(path, "no such file or folder", "check the path")
     if isinstance(error, PermissionError):

@@ -53,7 +53,7 @@ def ack(
         with database.writing() as connection:
             reset = baselines.reset(connection, concerned) if reset_baseline else []
             for finding_id in finding_ids:
-                findings.acknowledge(connection, [finding_id])
+                findings.acknowledge(connection, [finding_id], time.time())
             rows = reports.findings_by_id(connection, finding_ids)
     if as_json:
         places = [{"site": row.site, "stream": row.name, "client": row.client} for row in reset]

@@ -33,7 +33,9 @@ def run(
     """Watch folders and record every checkpoint."""
     from monitor.config.loading import load
     from monitor.daemon import app as daemon
+    from monitor.util import logs
 
+    logs.open_standard_streams()
     flags = {
         "db": db,
         "state_dir": state_dir,

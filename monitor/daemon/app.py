@@ -1,42 +1,50 @@
-"""Wires the parts together, starts them and stops them."""
+"""Builds the daemon from its parts, starts them and stops them."""
 
 import logging
 import signal
 import threading
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, closing
-from datetime import UTC, datetime
+from contextlib import ExitStack, closing, suppress
+from functools import partial
 from pathlib import Path
 
-from apscheduler.executors.debug import DebugExecutor
-from apscheduler.schedulers.background import BackgroundScheduler
-from prometheus_client import disable_created_metrics
-
-from monitor.config.settings import Settings, host_and_port
-from monitor.daemon import systemd
-from monitor.daemon.job import Job
+from monitor.config.settings import Settings
+from monitor.daemon import recovery, systemd
+from monitor.daemon.context import Clock, Context
+from monitor.daemon.folder_names import claim_names
+from monitor.daemon.history import HistoryKeeper, HistoryRewound
+from monitor.daemon.job import LARGE, Job
 from monitor.daemon.jobs.backlog import Backlog
+from monitor.daemon.jobs.follow_ups import FollowUps
 from monitor.daemon.jobs.processor import JobProcessor
 from monitor.daemon.jobs.workers import WorkerPool
-from monitor.daemon.notify.webhook import Webhook
+from monitor.daemon.notify.notifier import Notifier
 from monitor.daemon.periodic import PeriodicTasks
 from monitor.daemon.reader_pool import ReaderPool
+from monitor.daemon.scheduling import Task, TaskScheduler
+from monitor.daemon.snapshots import retention
+from monitor.daemon.snapshots.manifest import snapshots_folder
 from monitor.daemon.snapshots.snapshotter import Snapshotter
-from monitor.daemon.snapshots.store import Snapshots
+from monitor.daemon.snapshots.store import SnapshotStore
 from monitor.daemon.state import StateFolder
+from monitor.daemon.supervisor import Supervisor
 from monitor.daemon.watch.watcher import FolderWatcher
 from monitor.diff.cluster import on_cluster
 from monitor.diff.compare import ExecutionOptions, Progress
 from monitor.errors import ServiceUnavailable, UserError
 from monitor.store import address, checkpoints, federations
-from monitor.store.database import Database, DatabaseBusy, DatabaseUnavailable
-from monitor.store.diffs import TensorIds
-from monitor.store.overview import Overview, overview
+from monitor.store.database import (
+    WRITE_SECONDS,
+    Database,
+    DatabaseBusy,
+    DatabaseFull,
+    DatabaseUnavailable,
+    SchemaMissing,
+)
 from monitor.util import logs
-from monitor.util.text import printable
-from monitor.web.exporter import Exporter, Server
-from monitor.web.metrics import FolderHealth, Health
+from monitor.web.health import DaemonMonitor, Health
+from monitor.web.server import Server
 
 _COMPILE_FROM = 2_000_000
 """A reader lives long, so loading numba pays sooner than it does for one command."""
@@ -44,223 +52,269 @@ _TICK = 0.2
 _STOP_SECONDS = 5.0
 
 
-def run(settings: Settings, once: bool, progress: Progress) -> None:
-    """Until SIGTERM or SIGINT or, with `once`, until what is there has been recorded. Raises UserError."""
-    stopping = threading.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        # In a thread of its own: the handler may interrupt the main thread while that holds the event's lock.
-        signal.signal(number, lambda *_: threading.Thread(target=stopping.set).start())
+class FolderRenamed(Exception):
+    """A folder's default name belongs to another at this site. The daemon is built again with the new name."""
+
+
+def run(settings: Settings, once: bool, progress: Progress, clock: Clock = time.time) -> None:
+    """Run until SIGTERM or SIGINT or, with `once`, until what is there has been recorded. Raises UserError."""
+    stop_asked = _handle_signals()
     url = address.parse(settings.database_text)
-    logs.configure(
-        settings.log_level, settings.log_format == "json", [*address.secrets(url), *filter(None, [settings.webhook])]
-    )
+    secrets = [*address.secrets(url), *filter(None, [settings.webhook, *settings.notify])]
+    logs.configure(settings.log_level, settings.log_format == "json", secrets)
     _check_folders(settings, once)
-    with ExitStack() as stack:
-        state = stack.enter_context(closing(StateFolder(settings.state_dir)))
+    with closing(StateFolder(settings.state_dir)) as state, closing(Database(url)) as database:
         if url.drivername == "sqlite" and not Path(str(url.database)).parent.is_dir():
             raise UserError(f"{url.database}: its folder does not exist; create it, or give another --db.")
-        daemon = _Daemon(settings, state, stack.enter_context(closing(Database(url))), once, stack)
-        daemon.start(stack)
-        daemon.wait(stopping, progress)
-        systemd.notify("STOPPING=1")
+        while not stop_asked.is_set():
+            with suppress(FolderRenamed), ExitStack() as stack:
+                Daemon(settings, state, database, once, clock, stack).run(stop_asked, progress)
+                systemd.notify("STOPPING=1")
+                break
     logs.event("stopped")
+
+
+def _handle_signals() -> threading.Event:
+    stop_asked = threading.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        # In a thread of its own: the handler may interrupt the main thread while that holds the event's lock.
+        signal.signal(number, lambda *_: threading.Thread(target=stop_asked.set).start())
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # a terminal that closes is no reason to stop watching
+    return stop_asked
 
 
 def _check_folders(settings: Settings, once: bool) -> None:
     if not settings.watch:
         raise UserError("nothing to watch; name a folder, or give a configuration with a [[watch]] section.")
     for folder in settings.watch:
-        if folder.path.is_relative_to(settings.state_dir / "snapshots") or folder.path == settings.state_dir:
+        if folder.path.is_relative_to(snapshots_folder(settings.state_dir)) or folder.path == settings.state_dir:
             raise UserError(f"{folder.path}: this is the state folder; give another --state-dir.")
         if once and not folder.path.is_dir():
             raise UserError(f"{folder.path}: no such folder; name the folder that the checkpoints are in.")
 
 
-class _Daemon:
+class Daemon:
     def __init__(
-        self, settings: Settings, state: StateFolder, database: Database, once: bool, stack: ExitStack
+        self, settings: Settings, state: StateFolder, database: Database, once: bool, clock: Clock, stack: ExitStack
     ) -> None:
-        self._settings, self._database, self._once = settings, database, once
-        self._site = site = state.site(settings.site)
-        self._ready = self._database_answers = False
-        disable_created_metrics()  # type: ignore[no-untyped-call]
-        self._exporter = Exporter(self._overview, self._health, self._healthy, settings.metrics.max_clients)
-        self._server = None if once else stack.enter_context(Server(*host_and_port(settings.listen), self._exporter))
-        self._backlog = backlog = Backlog(alias_delay=0) if once else Backlog()
-        self._snapshots = snapshots = Snapshots(state.path / "snapshots", settings.snapshots, settings.read_rate)
-        # Two pools, so that taking snapshots never waits for a comparison.
-        self._surveyors = stack.enter_context(closing(ReaderPool()))
-        self._readers = stack.enter_context(closing(ReaderPool(lambda: self._lanes.note_progress())))
-        self._watchers = {
-            name: FolderWatcher(
-                name,
-                Snapshotter(folder, self._surveyors, snapshots, settings.reader_timeout_seconds),
-                backlog,
-                state,
-                once,
-            )
-            for name, folder in zip(state.names(settings.watch), settings.watch, strict=True)
-        }
+        folders = dict(zip(state.names(settings.watch), settings.watch, strict=True))
+        site, self._state = state.site(settings.site), state
+        snapshots = SnapshotStore(snapshots_folder(state.path), settings.snapshots, settings.read_rate, clock)
         execution = ExecutionOptions(
             settings.threads, settings.read_rate, on_cluster(settings.scheduler), _COMPILE_FROM
         )
-        self._worker = JobProcessor(
-            site,
-            settings,
-            database,
-            TensorIds(database),
-            snapshots,
-            self._readers,
-            backlog,
-            self._watchers,
-            execution,
-            self._exporter.diff_duration.observe,
+        self._history = HistoryKeeper(database, self._read_history)
+        monitor = DaemonMonitor(self._health, self._history.has_opened.is_set)
+        self._server = None if once else Server(settings, database, site, monitor)
+        self._notifier = stack.enter_context(closing(Notifier(settings, site, database, clock, list(folders))))
+        readers = stack.enter_context(closing(ReaderPool(spare=2)))  # one to validate and one to compare
+        self._context = context = Context(site, settings, folders, database, snapshots, readers, execution, clock, once)
+
+        self._supervisor = supervisor = Supervisor()
+        self._backlog = backlog = Backlog(_is_slow, self._can_start, alias_delay=0 if once else 1)
+        self._watchers = {
+            name: FolderWatcher(
+                name,
+                Snapshotter(folder, readers, snapshots, settings.reader_timeout_seconds),
+                backlog,
+                state,
+                once,
+                clock,
+            )
+            for name, folder in folders.items()
+        }
+        self._follow_ups = FollowUps(context, supervisor)
+        self._processor = JobProcessor(
+            context, self._history, backlog, self._watchers, self._follow_ups, monitor.diff_duration.observe
         )
-        self._lanes: WorkerPool = WorkerPool(backlog, self._watchers, self._worker.process)
-        self._upkeep = PeriodicTasks(site, settings, database, backlog, self._watchers)
-        self._webhook = Webhook(settings.webhook, site, database, settings.event_hold_minutes * 60)
-
-    def start(self, stack: ExitStack) -> None:
+        self._workers = WorkerPool(backlog, supervisor, self._processor.process, self._on_unavailable)
+        self._periodic = PeriodicTasks(context, backlog, self._watchers)
+        self._is_renamed = False
         stack.callback(self._stop)
-        pending = [Job.from_json(text, token) for token, text in self._snapshots.recover()]
-        pending = [job for job in pending if job.folder in self._watchers]
-        known = self._open_history(first=True) or {}
-        known |= {printable(job.version.path): job.version.signature for job in pending}
-        self._backlog.add(pending)
-        for watcher in self._watchers.values():
-            prefix = printable(str(watcher.folder.path))
-            watcher.tracker.know({path: signature for path, signature in known.items() if path.startswith(prefix)})
-            watcher.start()
-        listening = None
-        if self._server:
-            threading.Thread(target=self._server.serve_forever, args=[_TICK], daemon=True).start()
-            stack.callback(self._server.shutdown)
-            listening = "{}:{}".format(*self._server.server_address[:2])
-            self._schedule(stack)
-        logs.event("started", site=self._site, database=address.shown(self._database.url), listen=listening)
-        systemd.notify("READY=1")
 
-    def _open_history(self, first: bool = False) -> dict[str, str] | None:
-        """Migrate, and tidy up after the last run. None while the database is away: snapshots go on without it."""
-        try:
-            self._database.migrate()
-            with self._database.reading() as connection:
-                known = checkpoints.signatures(connection, self._site)
-                awaiting = federations.homes_awaiting(connection, self._site)
-            base_offset = max(folder.federation.base_offset for folder in self._settings.watch)
-            for stream in set(self._snapshots.recorded().values()):
-                self._worker.release_spent(stream, base_offset)
-            for row in awaiting:
-                if row.folder in self._watchers:
-                    self._worker.wake_awaiting(row.folder, row.home)
-        except ServiceUnavailable as error:
-            if self._once and not isinstance(error, DatabaseBusy):
-                raise
-            if first:
-                logs.event("waiting", logging.WARNING, reason=error)
-            return None
-        self._ready = True
-        self._exporter.refresh()
-        return known
-
-    def _schedule(self, stack: ExitStack) -> None:
-        # A late run must still happen. Jobs only set a flag: a thread each does the work, so one that hangs harms none.
-        defaults = {"misfire_grace_time": None, "coalesce": True}
-        scheduler = BackgroundScheduler(executors={"default": DebugExecutor()}, job_defaults=defaults, timezone=UTC)
-        for watcher in self._watchers.values():
-            scheduler.add_job(watcher.rescan, "interval", seconds=self._settings.rescan_seconds)
-        chores: list[tuple[Callable[[], None], float]] = [
-            (self._upkeep.judge_rounds, 1),
-            (self._upkeep.sweep, min(5, self._settings.rescan_seconds)),
-            (self._deliver, 1 if self._settings.webhook else 60),
-            (self._upkeep.prune, 3600),
-            (self._snapshots.expire, 3600),
-        ]
-        for chore, seconds in chores:
-            scheduler.add_job(self._on_call(chore), "interval", seconds=seconds, next_run_time=datetime.now(UTC))
-        scheduler.start()
-        stack.callback(scheduler.shutdown, wait=False)
-
-    def _on_call(self, chore: Callable[[], None]) -> Callable[[], None]:
-        called = threading.Event()
-
-        def serve() -> None:
-            while called.wait():
-                called.clear()
-                try:
-                    if self._ready:
-                        chore()
-                except ServiceUnavailable:
-                    pass  # ckptmon_database_up tells, and the next call tries again
-                except Exception:
-                    logs.event("upkeep_failed", logging.ERROR, traceback=not self._backlog.closed)
-
-        threading.Thread(target=serve, daemon=True).start()
-        return called.set
-
-    def _deliver(self) -> None:
-        self._webhook.deliver(lambda row: self._upkeep.is_catching_up(row.folder, row.stream, row.home))
-
-    def wait(self, stopping: threading.Event, progress: Progress) -> None:
-        started = backfilled = False
+    def run(self, stop_asked: threading.Event, progress: Progress) -> None:
+        self._start_watching()
+        is_recording = is_backfilled = False
         fed_at = 0.0
-        while not stopping.wait(_TICK if backfilled else _TICK / 10):
-            if not self._ready and self._open_history() is None:
-                stopping.wait(1)
-            if self._ready and not started:
-                self._lanes.start()
-                started = True
-            if time.monotonic() - fed_at > 1 and self._healthy():
+        while not stop_asked.wait(_TICK if is_backfilled else _TICK / 10):
+            if self._is_renamed:
+                raise FolderRenamed
+            if not is_recording:
+                is_recording = self._start_recording(stop_asked)
+            if time.monotonic() - fed_at > 1 and not self._needs_restart():
                 systemd.notify("WATCHDOG=1")
                 fed_at = time.monotonic()
-            if not backfilled:
-                settled = all(watcher.settled.is_set() for watcher in self._watchers.values())
-                backfilled = settled and not self._backlog
-                progress(self._backlog.done, self._backlog.added + (not settled))
-            if self._once and (away := self._lanes.waiting_for) and not isinstance(away, DatabaseBusy):
-                raise away
-            if self._once and backfilled and self._ready:
-                self._upkeep.judge_rounds(now_or_never=True)
-                for chore in (self._upkeep.sweep, self._upkeep.prune, self._snapshots.expire, self._deliver):
-                    chore()
+            if not is_backfilled:
+                is_settled = all(watcher.is_settled.is_set() for watcher in self._watchers.values())
+                is_backfilled = is_settled and not self._backlog
+                progress(self._backlog.done, self._backlog.added + (not is_settled))
+            if self._context.once and is_recording and self._finish_single_run(is_backfilled):
                 return
 
-    def _stop(self) -> None:
-        """Whatever is under way is safe to drop: its snapshot or its file is met again at the next start."""
-        for watcher in self._watchers.values():
-            watcher.stop()
-        self._lanes.stop()
-        self._surveyors.close()
-        self._readers.close()
-        self._lanes.join(_STOP_SECONDS)
+    def _start_watching(self) -> None:
+        """Start all that works without the database, so that snapshots are taken while it is away."""
+        context = self._context
+        context.snapshots.recover()
+        pending = recovery.pending_jobs(context.snapshots, context.folders)
+        if error := self._open_history():
+            logs.event("waiting", logging.WARNING, reason=error)
+        self._backlog.add(pending)
+        for name, watcher in self._watchers.items():
+            held = [manifest for manifest in context.snapshots.all().values() if manifest.job.folder == name]
+            watcher.start(self._supervisor, held)
+        if self._server:
+            self._supervisor.start("http", self._server.run)
+        listen, pages = (self._server.address, getattr(self._server, "url", None)) if self._server else (None, None)
+        logs.event(
+            "started", site=context.site, database=address.shown(context.database.url), listen=listen, pages=pages
+        )
+        systemd.notify("READY=1")
 
-    def _overview(self) -> Overview:
-        if not self._ready:
-            return Overview()
+    def _open_history(self) -> ServiceUnavailable | None:
+        """Returns why the database cannot be used yet. A single run waits only for another writer."""
         try:
-            with self._database.reading() as connection:
-                found = overview(connection, self._site)
-        except ServiceUnavailable:
-            self._database_answers = False
-            raise
-        self._database_answers = True
-        return found
+            self._history.keep_open()
+        except ServiceUnavailable as error:
+            if self._context.once and not isinstance(error, DatabaseBusy):
+                raise
+            self._make_room(error)
+            return error
+        return None
 
-    def _healthy(self) -> bool:
-        return not self._lanes.is_stuck(self._worker.timeout) and not all(i.stalled for i in self._watchers.values())
+    def _start_recording(self, stop_asked: threading.Event) -> bool:
+        if not self._history.has_opened.is_set() and self._open_history():
+            stop_asked.wait(1)
+            return False
+        self._workers.start()
+        self._follow_ups.start()
+        if not self._context.once:
+            self._supervisor.start("scheduler", TaskScheduler(self._tasks(), self._supervisor).run)
+        return True
+
+    def _read_history(self) -> None:
+        """Tell the parts what the database holds: at the start, and again after it has been restored."""
+        context = self._context
+        with context.database.writing() as connection:
+            self._is_renamed = claim_names(connection, context.site, context.folders, self._state)
+        if self._is_renamed:
+            raise FolderRenamed
+        with context.database.reading() as connection:
+            known = checkpoints.known_files(connection, context.site)
+            awaiting = federations.homes_awaiting(connection, context.site)
+        lost = recovery.reconcile_snapshots(context)
+        for watcher in self._watchers.values():
+            watcher.know(known, forget_others=self._history.has_opened.is_set())
+        self._backlog.add(lost)
+        for row in awaiting:
+            if row.folder in self._watchers:
+                self._processor.queue_awaiting_clients(row.folder, row.home)
+        self._follow_ups.wake()
+
+    def _tasks(self) -> list[Task]:
+        context, periodic = self._context, self._periodic
+        rescan = context.settings.rescan_seconds
+        often = min(5, rescan)
+        return [
+            Task("database", self._check_database, often),
+            Task("rescans", self._rescan, rescan),
+            Task("rounds", periodic.judge_rounds, 1, longest_seconds=3600),
+            Task("expiry of findings", periodic.close_expired_findings, often),
+            Task("overdue", periodic.raise_overdue, often),
+            Task("stream limits", periodic.report_stream_limits, often),
+            Task("notifications", partial(self._notifier.deliver, periodic.is_catching_up), 1),
+            Task("release of snapshots", partial(retention.release_after_closed_findings, context), rescan),
+            Task("expiry of snapshots", partial(retention.expire, context), 3600),
+            Task("retention", periodic.prune, 3600, longest_seconds=86_400),
+        ]
+
+    def _finish_single_run(self, is_backfilled: bool) -> bool:
+        """For `once`: do the periodic work a single time when all is recorded. Raises what it cannot wait out."""
+        waiting_for = self._workers.waiting_for
+        if waiting_for and not isinstance(waiting_for, DatabaseBusy | HistoryRewound):
+            raise waiting_for
+        if error := self._workers.unrecordable or self._follow_ups.error:
+            raise error
+        if not (is_backfilled and self._follow_ups.are_done()):
+            return False
+        periodic = self._periodic
+        steps: list[Callable[[], None]] = [
+            partial(periodic.judge_rounds, now_or_never=True),
+            *(periodic.close_expired_findings, periodic.raise_overdue, periodic.report_stream_limits, periodic.prune),
+            partial(retention.release_after_closed_findings, self._context),
+            partial(retention.expire, self._context),
+            partial(self._notifier.deliver, periodic.is_catching_up, wait=True),
+        ]
+        for step in steps:
+            step()
+        return True
+
+    def _check_database(self) -> None:
+        with suppress(FolderRenamed):
+            self._history.keep_open()
+
+    def _rescan(self) -> None:
+        for watcher in self._watchers.values():
+            watcher.rescan()
+
+    def _on_unavailable(self, error: ServiceUnavailable) -> None:
+        self._make_room(error)
+        if isinstance(error, SchemaMissing | HistoryRewound):
+            with suppress(ServiceUnavailable):
+                self._check_database()
+
+    def _make_room(self, error: ServiceUnavailable) -> None:
+        if isinstance(error, DatabaseFull) and self._context.database.url.drivername == "sqlite":
+            retention.make_room_for_database(self._context.snapshots, Path(str(self._context.database.url.database)))
+
+    def _can_start(self, job: Job) -> bool:
+        """A checkpoint without a snapshot waits while its folder is away or hangs."""
+        if job.failure or self._context.once:
+            return True
+        watcher = self._watchers[job.folder]
+        return not watcher.is_rereading and bool(job.snapshot or watcher.is_watching)
+
+    def _needs_restart(self) -> bool:
+        """Whether work has stopped in a way that a restart may cure. Waiting for the database is not that."""
+        is_stuck = self._workers.is_stuck(self._longest_job_seconds)
+        return is_stuck or all(watcher.is_stalled for watcher in self._watchers.values())
+
+    def _longest_job_seconds(self, job: Job) -> float:
+        """Each reading at the slowest rate that a reader may have, and each write at its deadline."""
+        return 8 * self._context.reader_timeout(job.files.size) + 4 * WRITE_SECONDS
 
     def _health(self) -> Health:
-        folders = {
-            name: FolderHealth(watcher.feed.mode, watcher.last_scan_at, watcher.feed.unreadable_folders)
-            for name, watcher in self._watchers.items()
-        }
-        database_up = self._database_answers and not isinstance(self._lanes.waiting_for, DatabaseUnavailable)
+        context, parts = self._context, self._supervisor.parts()
+        troubles = (self._history.trouble, self._workers.waiting_for)
+        if any(isinstance(trouble, SchemaMissing) for trouble in troubles):
+            parts["database"] = "its tables are missing or incomplete; see the log"
+        if self._workers.is_stuck(self._longest_job_seconds):
+            parts["recording"] = "a checkpoint has been in work for too long"
+        for watcher in self._watchers.values():
+            parts[watcher.part] = parts.get(watcher.part) or watcher.trouble
         return Health(
-            len(self._backlog),
-            self._snapshots.size,
-            self._snapshots.room,
-            database_up,
-            self._settings.rescan_seconds,
-            self._webhook.failures,
-            folders,
+            backlog=len(self._backlog),
+            snapshot_bytes=context.snapshots.size,
+            snapshot_room=context.snapshots.room,
+            database_up=not any(isinstance(trouble, DatabaseUnavailable) for trouble in troubles),
+            rescan_seconds=context.settings.rescan_seconds,
+            webhook_failures=self._notifier.webhook_failures,
+            folders={name: watcher.health() for name, watcher in self._watchers.items()},
+            parts=parts,
+            notify_failures=self._notifier.notify_failures,
         )
+
+    def _stop(self) -> None:
+        """Stop every part. Work that is under way is safe to drop: the next start finds its snapshot or its file."""
+        self._supervisor.stopping.set()
+        for watcher in self._watchers.values():
+            watcher.stop()
+        self._backlog.close()
+        self._follow_ups.wake()
+        self._context.readers.close()
+        if self._server:
+            self._server.stop()
+        self._supervisor.join(_STOP_SECONDS)
+
+
+def _is_slow(job: Job) -> bool:
+    return job.files.size >= LARGE

@@ -1,72 +1,134 @@
-"""One checkpoint's way from the intake to the database."""
+"""A checkpoint that waits to be recorded, and the form in which its snapshot stores that."""
 
 import json
-from dataclasses import asdict, dataclass
-from typing import Self
+import math
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 from monitor.errors import CheckpointError
 from monitor.naming.file_set import FileSet
 from monitor.naming.streams import AliasRank, StreamPosition
+from monitor.store.states import Status
 
 LARGE = 256 << 20
-"""Checkpoints from this size on take their own lane, so that small ones never wait for them."""
+"""Checkpoints from this size on have a worker of their own, so that small ones never wait for them."""
 
 
 @dataclass(frozen=True, slots=True)
 class Failure:
-    status: str
+    """Why a checkpoint cannot be compared."""
+
+    status: Status
     reason: str
     unsure: bool = False
-    """It may be no checkpoint at all; it counts only in a stream that has had some."""
+    """It may be no checkpoint at all, so it is recorded only in a stream that has had some."""
 
     @classmethod
     def of(cls, error: CheckpointError, unsure: bool = False) -> Self:
-        return cls(error.status, f"{error.cause}; {error.remedy}", unsure)
+        return cls(Status(error.status), f"{error.cause}; {error.remedy}", unsure)
 
 
-GONE = Failure("missed", "it was gone before we could take it; keep more checkpoints, or save less often")
+GONE = Failure(Status.MISSED, "it was gone before we could take it; keep more checkpoints, or save less often")
 
 
 @dataclass(frozen=True, slots=True)
 class Job:
     folder: str
     """The watched folder's name."""
-    version: FileSet
-    place: StreamPosition
+    files: FileSet
+    position: StreamPosition
     seen_at: float
     backfill: bool = False
     """It was there before the folder was ever watched."""
-    after_downtime: bool = False
+    unwatched_seconds: float = 0
+    """The longest time since its stream's last checkpoint in which a save could have come and gone unnoticed."""
     overwritten: int = 0
-    """Versions of this file that came and went before it."""
+    """How many versions of this file came and went before it."""
+    hole_bytes: int = 0
+    has_companions: bool = False
+    """Other files lie beside it, which may be optimizer or trainer state."""
     snapshot: str | None = None
     no_room: str | None = None
+    """Why it has no snapshot although it should."""
     failure: Failure | None = None
-    redo: int | None = None
-    """A client's checkpoint row, to compare now that its global model has come."""
+    awaited_by: int | None = None
+    """The id of a client's row, which is to be compared now that its global model has arrived."""
 
     @property
     def group(self) -> str:
-        """Jobs of one group run one at a time, in order."""
-        return group_of(self.place)
+        return group_of(self.position)
 
     @property
     def occurred_at(self) -> float:
-        """When the checkpoint became news. A file's own time counts only for the past: rsync delivers old ones."""
-        return min(self.version.modified_at, self.seen_at) if self.backfill else self.seen_at
+        """When the checkpoint appeared. A file's own time counts only in a backfill, since rsync delivers old times."""
+        return min(self.files.modified_at, self.seen_at) if self.backfill else self.seen_at
 
-    def to_json(self) -> str:
-        flags = {"backfill": self.backfill, "after_downtime": self.after_downtime, "overwritten": self.overwritten}
-        place = asdict(self.place)
-        place["standing"] = place.pop("alias_rank")
-        return json.dumps([self.folder, self.version.to_json(), place, self.seen_at, flags])
+    def renamed(self, folder: str) -> Self:
+        """The same job under another name of its watched folder."""
 
-    @classmethod
-    def from_json(cls, text: str, snapshot: str) -> Self:
-        folder, version, place, seen_at, flags = json.loads(text)
-        place["alias_rank"] = AliasRank(place.pop("standing"))
-        return cls(folder, FileSet.from_json(version), StreamPosition(**place), seen_at, snapshot=snapshot, **flags)
+        def moved(name: str) -> str:
+            return folder + name.removeprefix(self.folder)
+
+        old = self.position
+        federation = old.federation and moved(old.federation)
+        position = replace(old, stream=moved(old.stream), home=moved(old.home), federation=federation)
+        return replace(self, folder=folder, position=position)
 
 
-def group_of(place: StreamPosition) -> str:
-    return place.federation or place.stream
+def group_of(position: StreamPosition) -> str:
+    """The stream or federation whose jobs are done one at a time, in order."""
+    return position.federation or position.stream
+
+
+def to_stored(job: Job) -> dict[str, Any]:
+    position = job.position
+    return {
+        "folder": job.folder,
+        "files": job.files.to_json(),
+        "position": {
+            "stream": position.stream,
+            "step": position.step,
+            "epoch": position.epoch,
+            "standing": int(position.alias_rank),
+            "home": position.home,
+            "federation": position.federation,
+            "client": position.client,
+        },
+        "seen_at": job.seen_at,
+        "backfill": job.backfill,
+        "unwatched_seconds": None if math.isinf(job.unwatched_seconds) else job.unwatched_seconds,
+        "overwritten": job.overwritten,
+        "hole_bytes": job.hole_bytes,
+        "has_companions": job.has_companions,
+    }
+
+
+def from_stored(stored: dict[str, Any]) -> Job:
+    position, unwatched = stored["position"], stored["unwatched_seconds"]
+    return Job(
+        folder=stored["folder"],
+        files=FileSet.from_json(stored["files"]),
+        position=StreamPosition(
+            stream=position["stream"],
+            step=position["step"],
+            epoch=position["epoch"],
+            alias_rank=AliasRank(position["standing"]),
+            home=position["home"],
+            federation=position["federation"],
+            client=position["client"],
+        ),
+        seen_at=stored["seen_at"],
+        backfill=stored["backfill"],
+        unwatched_seconds=math.inf if unwatched is None else unwatched,
+        overwritten=stored["overwritten"],
+        hole_bytes=stored["hole_bytes"],
+        has_companions=stored["has_companions"],
+    )
+
+
+def from_first_format(text: str) -> Job:
+    """Read a job as state format 1 stored it."""
+    folder, files, position, seen_at, flags = json.loads(text)
+    stored = {"folder": folder, "files": files, "position": position, "seen_at": seen_at, **flags}
+    unwatched = None if flags["after_downtime"] else 0
+    return from_stored({**stored, "unwatched_seconds": unwatched, "hole_bytes": 0, "has_companions": True})

@@ -1,94 +1,128 @@
-"""What the clock brings about: rounds fall due, runs go silent or finish, events fade, old rows go."""
+"""Periodic tasks: judge due rounds, raise `overdue`, close expired findings and prune old rows."""
 
-import logging
-import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import PurePath
 
-from monitor.config.settings import Settings
+from monitor.daemon.context import Context
 from monitor.daemon.jobs.backlog import Backlog
 from monitor.daemon.record import rounds
+from monitor.daemon.record.findings import FindingLocation, close_passed, log_findings, of_rules, raise_findings
+from monitor.daemon.record.judging import save_times
+from monitor.daemon.watch.stream_limit import Excess
 from monitor.daemon.watch.watcher import FolderWatcher
 from monitor.rules.problem import Problem
 from monitor.rules.stream import timing
-from monitor.rules.stream.judge import Memory
 from monitor.store import checkpoints, diffs, federations, findings, streams
-from monitor.store.database import Database, Record
-from monitor.store.findings import FindingLocation
+from monitor.store.rows import StreamRow
 from monitor.util import logs
+from monitor.util.text import printable
 
 
 @dataclass(frozen=True)
 class PeriodicTasks:
-    site: str
-    settings: Settings
-    database: Database
+    context: Context
     backlog: Backlog
     watchers: Mapping[str, FolderWatcher]
 
     def is_catching_up(self, folder: str, stream: str, home: str) -> bool:
-        if folder in self.watchers and not self.watchers[folder].scanned.is_set():
+        """Whether checkpoints of the stream, or of its federation, may still be waiting to be recorded."""
+        if folder in self.watchers and not self.watchers[folder].has_scanned.is_set():
             return True
         return any(self.backlog.first_step(group) is not None for group in (stream, home))
 
     def judge_rounds(self, now_or_never: bool = False) -> None:
-        with self.database.reading() as connection:
-            locals_ = federations.with_work(connection, self.site)
-        for local in locals_:
+        database, clock = self.context.database, self.context.clock
+        with database.reading() as connection:
+            with_work = federations.with_work(connection, self.context.site)
+        for local in with_work:
             watcher = self.watchers.get(local.folder)
-            while watcher and watcher.scanned.is_set() and not self.backlog.closed:
-                with self.database.reading() as connection:
+            while watcher and watcher.has_scanned.is_set() and not self.backlog.closed:
+                with database.reading() as connection:
                     unrecorded = self.backlog.first_step(local.home)
-                    number = rounds.next_due(connection, local, watcher.folder, unrecorded, now_or_never)
+                    number = rounds.next_due(connection, local, watcher.folder, unrecorded, now_or_never, clock())
                 if number is None:
                     break
-                with self.database.writing() as connection:
-                    raised = rounds.judge(connection, local, watcher.folder, number)
-                for stream, problem in raised:
-                    _log(stream, problem)
+                with database.writing() as connection:
+                    raised = rounds.judge(connection, local, watcher.folder, number, clock())
+                for stream, finding in raised:
+                    log_findings(stream, [finding])
 
-    def sweep(self) -> None:
-        now = time.time()
-        with self.database.reading() as connection:
-            faded = findings.shown_long_enough(connection, self.site, now - self.settings.event_hold_minutes * 60)
-            finished = findings.of_finished_runs(connection, self.site, now)
-            overdue = streams.overdue(connection, self.site, now)
-        finished = [row for row in finished if not self.is_catching_up(row.folder, row.stream, row.home)]
-        if faded or finished:
-            with self.database.writing() as connection:
-                findings.close(connection, faded, "passed")
-                findings.close(connection, finished, "finished")
+    def close_expired_findings(self) -> None:
+        """Close the events that have been shown for long enough, and the findings of finished runs."""
+        context, now = self.context, self.context.clock()
+        before = now - context.settings.event_hold_minutes * 60
+        with context.database.reading() as connection:
+            has_events = findings.has_passed_events(connection, context.site, before)
+            finished = findings.finished_streams(connection, context.site, now)
+        finished = [row for row in finished if not self.is_catching_up(row.folder, row.name, row.home)]
+        if has_events or finished:
+            with context.database.writing() as connection:
+                findings.close_passed_events(connection, context.site, before, now)
+                for stream in finished:
+                    findings.close_finished(connection, stream.id, now)
+
+    def raise_overdue(self) -> None:
+        with self.context.database.reading() as connection:
+            overdue = streams.overdue(connection, self.context.site, self.context.clock())
         for stream in overdue:
             watcher = self.watchers.get(stream.folder)
-            if watcher and watcher.watching and not self.is_catching_up(stream.folder, stream.name, stream.home):
-                self._report_overdue(stream, watcher)
+            if watcher and watcher.is_watching and not self.is_catching_up(stream.folder, stream.name, stream.home):
+                self._raise_overdue(stream)
 
-    def _report_overdue(self, seen: Record, watcher: FolderWatcher) -> None:
-        with self.database.writing() as connection:
-            stream = streams.locked(connection, seen.id)
-            head = checkpoints.by_id(connection, stream.head_id)
-            if head is None or stream.due_at != seen.due_at:
-                return
-            last = f"step {head.step} ({PurePath(head.path).name})"
-            problem = timing.overdue(time.time() - stream.active_at, Memory.from_bytes(stream.memory).times, last)
-            at = FindingLocation(stream.id, head.id, head.step, stream.due_at)
-            raised = findings.raise_new(
-                connection, at, [problem], findings.holding(connection, stream.id), watcher.folder.rules
-            )
-            streams.change(connection, stream.id, due_at=None)
-        for problem in raised:
-            _log(stream.name, problem)
+    def report_stream_limits(self) -> None:
+        """Raise `too_many_streams` for each watched folder that is over its limit, and close it for the others."""
+        with self.context.database.reading() as connection:
+            reported = findings.streams_with(connection, self.context.site, "too_many_streams")
+        for name, watcher in self.watchers.items():
+            excess, own = watcher.stream_limit.excess, [row for row in reported if row.folder == name]
+            if watcher.is_watching and (excess or own):
+                self._report_excess(name, excess, own)
 
     def prune(self) -> None:
-        if self.settings.retention_days is None:
+        """Drop the per-tensor rows and the sketches that are older than `retention_days`."""
+        context, days = self.context, self.context.settings.retention_days
+        if days is None:
             return
-        before = time.time() - self.settings.retention_days * 86_400
-        if pruned := diffs.prune(self.database, self.site, before):
+        before = context.clock() - days * 86_400
+        if pruned := diffs.prune(context.database, context.site, before):
             logs.event("pruned", diffs=pruned)
-        with self.database.writing() as connection:
-            federations.drop_old_sketches(connection, self.site, before)
+        with context.database.writing() as connection:
+            federations.drop_old_sketches(connection, context.site, before)
 
+    def _raise_overdue(self, seen: StreamRow) -> None:
+        now, rules = self.context.clock(), self.context.folders[seen.folder].rules
+        with self.context.database.writing() as connection:
+            stream = streams.locked(connection, seen.id)
+            head = checkpoints.by_id(connection, stream.head_id)
+            if head is None or stream.due_at is None or stream.due_at != seen.due_at:
+                return
+            times = save_times(checkpoints.before(connection, stream.id, checkpoints.END, timing.KEPT_SAVES))
+            last = f"step {head.step} ({PurePath(head.path).name})"
+            problem = timing.overdue(now - (stream.active_at or 0), times, last)
+            at = FindingLocation(stream.id, head.id, head.step, stream.due_at, stream.last_good_id)
+            raised = raise_findings(connection, at, [problem], findings.holding(connection, stream.id), rules, now)
+            streams.save(connection, replace(stream, due_at=None))
+        log_findings(stream.name, raised)
 
-def _log(stream: str, problem: Problem) -> None:
-    logs.event("finding", logging.WARNING, stream=stream, rule=problem.rule, message=problem.message)
+    def _report_excess(self, name: str, excess: Excess | None, reported: list[StreamRow]) -> None:
+        context, folder, now = self.context, self.context.folders[name], self.context.clock()
+        crowded = printable("/".join((name, *excess.folder))) if excess else None
+        with context.database.writing() as connection:
+            for stream in reported:
+                if stream.name != crowded:
+                    close_passed(
+                        connection, of_rules(findings.holding(connection, stream.id), ["too_many_streams"]), [], now
+                    )
+            if not (excess and crowded):
+                return
+            # The finding needs a stream to belong to, which stands for the crowded folder.
+            stream = streams.create(connection, StreamRow(context.site, crowded, name, crowded, alias_rank=0))
+            until = now + folder.finished_after_hours * 3600
+            streams.save(connection, replace(stream, quiet_at=until, shown_until=until))
+            problem = Problem("too_many_streams", excess.message(folder))
+            known = findings.holding(connection, stream.id)
+            raised = raise_findings(
+                connection, FindingLocation(stream.id, None, None, now), [problem], known, folder.rules, now
+            )
+        log_findings(stream.name, raised)

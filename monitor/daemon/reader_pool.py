@@ -6,128 +6,153 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from importlib import import_module
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any, TypeVar
 
-from monitor.diff.compare import Progress
-from monitor.errors import UserError
+from monitor.errors import OutOfResources, UserError, raise_if_out_of_resources
 from monitor.util.gc import collect_seldom
 
 _Request = TypeVar("_Request")
 _Result = TypeVar("_Result")
-_MOST_IDLE = 2
+_Task = Callable[[_Request, Callable[[int, int], None]], _Result]
+"""A module-level function of a request and a progress callback."""
+_MOST_IDLE = 3
 _START_SECONDS = 120
 # BLAS would start a thread for each core, whatever our own limit.
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 
 class ReaderFailed(Exception):
-    """The reader died, hung or met a fault of ours."""
+    """The reader died, hung or raised an unforeseen error while it worked on a file."""
 
 
 class _Reader:
     def __init__(self) -> None:
-        ours, theirs = socket.socketpair()
-        with theirs:
-            # -P: the working folder may be a watched one, and nothing may be imported from there.
-            command = [sys.executable, "-P", "-c", f"from {__name__} import serve; serve({theirs.fileno()})"]
-            self.process = subprocess.Popen(
-                command,
-                stdin=subprocess.PIPE,
-                pass_fds=[theirs.fileno()],
-                env=os.environ | _ONE_THREAD,
-                process_group=0,
-            )
-        self.channel = Connection(ours.detach())
+        try:
+            ours, theirs = socket.socketpair()
+            with ours, theirs:
+                # -P: the working folder may be a watched one, and nothing may be imported from there.
+                command = [sys.executable, "-P", "-c", f"from {__name__} import serve; serve({theirs.fileno()})"]
+                self.process = subprocess.Popen(
+                    command,
+                    stdin=subprocess.PIPE,
+                    pass_fds=[theirs.fileno()],
+                    env=os.environ | _ONE_THREAD,
+                    process_group=0,
+                )
+                self._channel = Connection(ours.detach())
+        except OSError as error:
+            raise OutOfResources(f"cannot start a reader process ({error.strerror}); check the limits.") from error
         self._started = False
 
-    def call(self, task: Callable[..., Any], request: object, timeout: float, on_progress: Callable[[], None]) -> Any:
+    def call(self, task: _Task[Any, Any], request: object, timeout: float, total: float | None) -> Any:
+        """Returns the task's result and its error, one of which is None."""
+        self._wait_for_start()
+        deadline = time.monotonic() + (total or float("inf"))
         try:
-            self.channel.send((task, request))
-            # Loading Python is slow on a busy machine, and is not the file's fault.
-            while self.channel.poll(timeout if self._started else max(timeout, _START_SECONDS)):
-                self._started = True
-                if (message := self.channel.recv()) is not None:
+            self._channel.send((task, request))
+            while self._channel.poll(max(min(timeout, deadline - time.monotonic()), 0)):
+                if (message := self._channel.recv()) is not None:  # None is a sign of progress
                     return message
-                on_progress()
         except (EOFError, OSError):
-            code = self.end()
-            raise ReaderFailed(f"died ({signal.strsignal(-code) if code and code < 0 else code})") from None
+            raise ReaderFailed(f"died ({self.end()})") from None
         self.end()
+        if time.monotonic() >= deadline:
+            raise ReaderFailed(f"took longer than {total:g} s")
         raise ReaderFailed(f"made no progress for {timeout:.0f} s")
+
+    def _wait_for_start(self) -> None:
+        """A reader that is slow to load Python, or fails to, has not touched the file yet."""
+        with suppress(EOFError, OSError):
+            self._started = self._started or (self._channel.poll(_START_SECONDS) and self._channel.recv() is None)
+        if not self._started:
+            raise OutOfResources(f"a reader process did not start ({self.end()}); see the log above.")
 
     def kill(self) -> None:
         if self.process.returncode is None:
             with suppress(ProcessLookupError):
                 os.killpg(self.process.pid, signal.SIGKILL)
 
-    def end(self) -> int | None:
+    def end(self) -> str:
+        """End the process, and say how it ended."""
         self.kill()
-        self.channel.close()
+        self._channel.close()
         if self.process.stdin:
             self.process.stdin.close()
         with suppress(subprocess.TimeoutExpired):  # on a hung mount not even SIGKILL ends it
             self.process.wait(1)
-        return self.process.returncode
+        code = self.process.returncode
+        return str(signal.strsignal(-code) if code and code < 0 else code)
 
 
 class ReaderPool:
-    """A pool with a process for each caller that is inside `call`."""
+    """Gives each caller a process for as long as it is inside `call`, so that no caller waits for another."""
 
-    def __init__(self, on_progress: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, spare: int = 1) -> None:
         self._lock = threading.Lock()
-        self._on_progress = on_progress
-        self._idle = [_Reader()]  # started ahead, so that the first checkpoint does not wait for Python to load
+        self._idle = [_Reader() for _ in range(spare)]  # so that the first checkpoint does not wait for Python to load
         self._busy: set[_Reader] = set()
+        self._closed = False
 
-    def call(self, task: Callable[[_Request, Progress], _Result], request: _Request, timeout: float) -> _Result:
-        """`timeout` is for each stretch without progress. Raises the task's UserError, or ReaderFailed."""
-        with self._lock:
-            reader = self._idle.pop() if self._idle else _Reader()
-            if reader.process.poll() is not None:
-                reader.end()
-                reader = _Reader()
-            self._busy.add(reader)
+    def call(
+        self, task: _Task[_Request, _Result], request: _Request, timeout: float, *, total: float | None = None
+    ) -> _Result:
+        """Run a task in a reader. Raises the task's UserError, ReaderFailed or OutOfResources.
+
+        `timeout` is for each stretch without progress. A task with a `total` deadline may load large libraries, so
+        its process is ended afterwards.
+        """
+        reader = self._take()
         try:
             result: _Result
-            result, error = reader.call(task, request, timeout, self._on_progress)
+            result, error = reader.call(task, request, timeout, total)
         finally:
             with self._lock:
                 self._busy.discard(reader)
         with self._lock:
-            self._idle.append(reader)
-            spare = self._idle.pop(0) if len(self._idle) > _MOST_IDLE else None
-        if spare:
-            spare.end()
+            is_kept = total is None and len(self._idle) < _MOST_IDLE and not self._closed
+            self._idle += [reader] if is_kept else []
+        if not is_kept:
+            reader.end()
         if error:
             raise error
         return result
 
+    def _take(self) -> _Reader:
+        with self._lock:
+            if self._closed:
+                raise OutOfResources("the daemon is stopping.")
+            while self._idle and self._idle[-1].process.poll() is not None:
+                self._idle.pop().end()
+            reader = self._idle.pop() if self._idle else _Reader()
+            self._busy.add(reader)
+        return reader
+
     def close(self) -> None:
         with self._lock:
+            self._closed = True
             for reader in self._busy:
                 reader.kill()
             while self._idle:
                 self._idle.pop().end()
 
 
-def _end_with_parent() -> None:
-    os.read(0, 1)
-    os.killpg(0, signal.SIGKILL)
-
-
 def serve(descriptor: int) -> None:
+    """A reader's main function: run tasks until the daemon goes."""
     # systemd signals every process of a service at once, and a reader's death would be blamed on its file.
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=_end_with_parent, daemon=True).start()
-    with suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:  # noqa: PTH123
-        score.write("1000")  # when memory runs out, we go before a trainer does
+    with suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")  # when memory runs out, we go before a trainer does
     collect_seldom()
-    import_module("monitor.daemon.reading")
+    import_module(f"{__package__}.reading")
     channel = Connection(descriptor)
     with suppress(EOFError, ConnectionError):
         channel.send(None)
@@ -136,9 +161,18 @@ def serve(descriptor: int) -> None:
             channel.send(_outcome(task, request, channel))
 
 
-def _outcome(task: Callable[..., Any], request: object, channel: Connection) -> tuple[object, Exception | None]:
+def _end_with_parent() -> None:
+    os.read(0, 1)
+    os.killpg(0, signal.SIGKILL)
+
+
+def _outcome(task: _Task[Any, Any], request: object, channel: Connection) -> tuple[object, Exception | None]:
     try:
-        return task(request, lambda done, total: channel.send(None) if done < total else None), None
+        try:
+            return task(request, lambda done, total: channel.send(None) if done < total else None), None
+        except OSError as error:
+            raise_if_out_of_resources(error)
+            raise
     except UserError as error:
         return None, error
     except Exception as error:

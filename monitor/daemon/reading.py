@@ -1,65 +1,81 @@
-"""What a reader process does: look a checkpoint over, or compare it with its predecessor."""
+"""What a reader process does: validate a checkpoint's structure, or compare it with its predecessor."""
 
-import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 from xxhash import xxh3_64_hexdigest
 
-from monitor.daemon.watch.system import has_holes
-from monitor.diff.compare import Comparison, ExecutionOptions, Progress, compare, overall
-from monitor.diff.names import rewrapped
+from monitor.daemon.client_deltas import compare_as_saved
+from monitor.diff.compare import Comparison, ExecutionOptions, Progress, compare
 from monitor.diff.sketch import SketchSpec
-from monitor.diff.tensor import Array, Tensor
+from monitor.diff.tensor import Tensor
 from monitor.errors import Changed, CheckpointError, Missing, from_os_error
 from monitor.formats.checkpoint import Checkpoint, ReadOptions
 from monitor.formats.opening import read_checkpoint
-from monitor.naming.file_set import FileSet, FileStat, stat_files
-from monitor.storage.files import Files
+from monitor.formats.replicas import ReplicaReport, compare_replicas
+from monitor.naming.file_set import FileSet, FileStat, Presence, stat_files
+from monitor.storage.files import Pace
+
+_LARGEST_STEP = 1 << 62
+
+
+class Touched(Changed):
+    """The file's status changed, as by a chmod, while its size and modification time stayed."""
 
 
 @dataclass(frozen=True, slots=True)
 class Target:
-    """A checkpoint's snapshot or, without one, the original for as long as it is unchanged."""
+    """A checkpoint's snapshot or, without one, its original for as long as that is unchanged."""
 
-    version: FileSet
+    files: FileSet
     options: ReadOptions
     snapshot: Path | None = None
+    fingerprint: str | None = None
+    """The recorded one. It decides whether an original that was touched since still holds the same weights."""
 
     @property
     def folder(self) -> Path:
-        return self.snapshot or Path(self.version.folder)
+        return self.snapshot or Path(self.files.folder)
 
-    def open(self) -> Checkpoint:
-        self.check()
+    @property
+    def entry(self) -> Path:
+        return self.folder / self.files.entry
+
+    def open(self, progress: Progress | None = None) -> Checkpoint:
+        """Raises CheckpointError."""
+        self.require_unchanged()
+        options = replace(self.options, links_within=None) if self.snapshot else self.options
         try:
-            if self.version.entry not in {item.name for item in self.version.stats}:
-                return read_checkpoint(self.folder, self.options)  # shards without their index: this says so
-            options = replace(self.options, links_within=None) if self.snapshot else self.options
-            return read_checkpoint(self.folder / self.version.entry, options)
+            checkpoint = read_checkpoint(self.entry, options)
+            checkpoint.require_readable()
         except CheckpointError:
-            self.check()
+            self.require_unchanged()
             raise
+        if self.fingerprint and not self.snapshot and self.files.presence() is Presence.TOUCHED:
+            found = compare({}, checkpoint.tensors, fingerprint=True, progress=progress).fingerprint
+            if found != self.fingerprint:
+                raise Changed(self.files.path)
+        return checkpoint
 
-    def check(self) -> None:
-        if self.snapshot or self.version.is_intact(strictly=False):
-            return
-        if any(map(os.path.exists, self.version.file_paths())):
-            raise Changed(self.version.path)
-        raise Missing(self.version.path, "it is gone", "keep more checkpoints")
+    def require_unchanged(self) -> None:
+        match Presence.SAME if self.snapshot else self.files.presence():
+            case Presence.TOUCHED if self.fingerprint is None:
+                raise Touched(self.files.path)
+            case Presence.CHANGED:
+                raise Changed(self.files.path)
+            case Presence.GONE:
+                raise Missing(self.files.path, "it is gone", "keep more checkpoints")
 
 
 @dataclass(frozen=True, slots=True)
-class Request:
+class DiffRequest:
     new: Target
     bases: tuple[Target, ...]
     """The first that can still be read is used."""
     threshold: float
     execution: ExecutionOptions
-    sketch: bool = False
+    in_federation: bool = False
     deltas: bool | None = False
     """Whether the file holds a client's update in place of its weights. None asks for a guess."""
 
@@ -68,16 +84,22 @@ class Request:
 class DiffResult:
     format: str
     step: int | None
+    """The step that the file itself states."""
     comparison: Comparison
-    base: int | None
+    base_index: int | None
     """Which of the request's bases it was compared with."""
     content: str
-    """Tells a new save of the same weights from a touch."""
-    fully_read: bool
-    has_holes: bool
-    delta_vote: int
-    base_gone: bool = False
-    """Only its snapshot is left."""
+    """A digest that tells a new save of the same weights from a file that was only touched."""
+    metadata: Mapping[str, object]
+    """Only for a federation's files."""
+    unread_tensors: int = 0
+    fully_hashed: bool = True
+    """The fingerprint covers every tensor's data, so that an equal one means equal weights."""
+    delta_vote: int = 0
+    """1 where a client's file looks like a delta, -1 where it looks like weights."""
+    trainer_deletes: bool = False
+    """The original of a recent predecessor is gone or overwritten."""
+    replicas: ReplicaReport | None = None
 
 
 def validate(target: Target, progress: Progress) -> tuple[FileStat, ...]:
@@ -86,29 +108,29 @@ def validate(target: Target, progress: Progress) -> tuple[FileStat, ...]:
     try:
         parts = stat_files(str(target.folder), dict.fromkeys(names))
     except OSError as error:
-        raise from_os_error(target.version.path, error) from error
-    target.check()
+        raise from_os_error(target.files.path, error) from error
+    target.require_unchanged()
     return parts
 
 
-def examine(request: Request, progress: Progress) -> DiffResult:
-    new = request.new.open()
+def diff(request: DiffRequest, progress: Progress) -> DiffResult:
+    """Compare a checkpoint with the first base that can be read, or with nothing."""
+    new = request.new.open(progress)
     for index, base in enumerate(request.bases):
         try:
-            reading = _compared(request, new, base.open(), index, progress)
-            base.check()
-            return replace(reading, base_gone=not base.version.is_intact(strictly=False))
+            result = _compare(request, new, base.open(progress), index, progress)
+            base.require_unchanged()
+            return result
         except CheckpointError:
-            # Whose fault it was shows below, if no other base will do either.
-            request.new.check()
-    return _compared(request, new, None, None, progress)
+            # If the fault was the new file's, it is raised again when that is read alone.
+            request.new.require_unchanged()
+    return _compare(request, new, None, None, progress)
 
 
-def _compared(
-    request: Request, new: Checkpoint, old: Checkpoint | None, base: int | None, progress: Progress
+def _compare(
+    request: DiffRequest, new: Checkpoint, old: Checkpoint | None, base_index: int | None, progress: Progress
 ) -> DiffResult:
     def against(tensors: Mapping[str, Tensor], deltas: bool) -> Comparison:
-        sketch = SketchSpec(deltas=deltas) if request.sketch else None
         try:
             return compare(
                 tensors,
@@ -116,59 +138,28 @@ def _compared(
                 request.threshold,
                 request.execution,
                 fingerprint=True,
-                sketch=sketch,
+                sketch=SketchSpec(deltas=deltas) if request.in_federation else None,
+                weight_sketch=True,
                 progress=progress,
             )
         finally:
-            request.new.check()
+            request.new.require_unchanged()
 
-    comparison, vote = _as_saved(against, old.tensors if old else None, new.tensors, request.deltas)
-    content = (comparison.fingerprint, new.step, new.metadata, request.new.version.size)
-    fully_read = all(tensor.source is not None for tensor in new.tensors.values())
-    step = new.step if new.step is not None and abs(new.step) < 1 << 62 else None
-    holes = any(map(has_holes, request.new.version.file_paths()))
+    comparison, vote = compare_as_saved(against, old.tensors if old else None, new.tensors, request.deltas)
+    replicas = compare_replicas(new, Pace(request.execution.bytes_per_second, lambda: progress(0, 1)))
+    request.new.require_unchanged()
+    content = (comparison.fingerprint, new.step, new.metadata, request.new.files.size)
+    unread = new.unread
     return DiffResult(
-        new.format, step, comparison, base, xxh3_64_hexdigest(ascii(content).encode()), fully_read, holes, vote
+        format=new.format,
+        step=new.step if new.step is not None and abs(new.step) < _LARGEST_STEP else None,
+        comparison=comparison,
+        base_index=base_index,
+        content=xxh3_64_hexdigest(ascii(content).encode()),
+        metadata=new.metadata if request.in_federation else {},
+        unread_tensors=len(unread),
+        fully_hashed=all(new.tensors[name].source is not None for name in unread if name in new.tensors),
+        delta_vote=vote,
+        trainer_deletes=any(not base.files.presence().has_same_bytes for base in request.bases),
+        replicas=replicas,
     )
-
-
-def _as_saved(
-    against: Callable[[Mapping[str, Tensor], bool], Comparison],
-    old: Mapping[str, Tensor] | None,
-    new: Mapping[str, Tensor],
-    deltas: bool | None,
-) -> tuple[Comparison, int]:
-    vote = 0
-    if not deltas:
-        comparison = against(old or {}, False)
-        vote = _delta_vote(comparison) if deltas is None else 0
-        if vote <= 0:
-            return comparison, vote
-    # A delta is its own diff. Of the global model only the structure counts, and a delta may leave tensors out.
-    like = new if old is None else old
-    sent = new.keys() | set(rewrapped(like, new).values())
-    zeros = {name: replace(tensor, source=_Zeros()) for name, tensor in like.items() if name in sent}
-    return against(zeros, True), vote
-
-
-def _delta_vote(comparison: Comparison) -> int:
-    """Weights lie near the model that they started from; a delta lies nearer to zero. 0 where that cannot be told."""
-    trained = [diff for diff in comparison.diffs if diff.old_norm and diff.cosine_similarity is not None]
-    whole = overall([diff for diff in trained if not diff.nan_elements])
-    if whole.relative_change is None or whole.cosine_similarity is None:
-        return 0
-    if whole.relative_change < 0.5:
-        return -1
-    return int(whole.relative_change < 1.5 and abs(whole.cosine_similarity) < 0.5)
-
-
-@dataclass(frozen=True, slots=True)
-class _Zeros:
-    sequential = False
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return np.dtype(np.float32)
-
-    def read(self, files: Files, start: int, out: Array) -> None:
-        out[:] = 0

@@ -5,7 +5,6 @@ import json
 import os
 import socket
 import threading
-import time
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,8 @@ from monitor.config.settings import Folder
 from monitor.errors import UserError
 from monitor.util.text import printable
 
-FORMAT = 1
+FORMAT = 2
+"""Raised whenever an older release must refuse the folder. Format 2 has manifests with explicit keys."""
 
 
 def default_name(path: Path, taken: Collection[str] = ()) -> str:
@@ -42,17 +42,19 @@ class StateFolder:
             ) from None
         except ValueError:
             raise UserError(f"{self._file}: it is damaged; restore it, or delete it and give the old --site.") from None
-        if self._content.setdefault("format", FORMAT) > FORMAT:
+        if self._content.get("format", FORMAT) > FORMAT:
             raise UserError(f"{path}: a newer ckptmon wrote this state folder; upgrade ckptmon.")
+        self._remember("format", FORMAT)
+        self._names_at_start = frozenset(self._content.get("names", {}))
 
     def site(self, wanted: str | None) -> str:
-        """Remembered, since a container gets a new host name at each start."""
+        """This daemon's name. It is remembered, since a container gets a new host name at each start."""
         site: str = wanted or self._content.get("site") or socket.gethostname()
         self._remember("site", site)
         return site
 
     def names(self, folders: Sequence[Folder]) -> list[str]:
-        """A default name is never reused for another path, or two runs would be compared with each other."""
+        """Each folder's name. A default one is never reused for another path, lest two runs be compared."""
         names: dict[str, str] = dict(self._content.get("names", {}))
         for folder in folders:
             if not folder.name and str(folder.path) not in names:
@@ -61,9 +63,16 @@ class StateFolder:
         self._remember("names", names)
         return [folder.name or names[str(folder.path)] for folder in folders]
 
-    def watched_since(self, name: str) -> float:
-        """What is older than this was backfill, however many restarts it takes to get through it."""
-        since: float = self._content.get(f"watched since {name}", time.time())
+    def was_named_before(self, path: Path) -> bool:
+        """Whether an earlier start gave this folder its default name."""
+        return str(path) in self._names_at_start
+
+    def rename(self, path: Path, name: str) -> None:
+        self._remember("names", self._content.get("names", {}) | {str(path): name})
+
+    def watched_since(self, name: str, now: float) -> float:
+        """When the folder was first watched. Older files are backfill, however many restarts that takes."""
+        since: float = self._content.get(f"watched since {name}", now)
         self._remember(f"watched since {name}", since)
         return since
 

@@ -1,97 +1,122 @@
 """Checkpoint rows, and finding a checkpoint's relatives among them."""
 
 from collections.abc import Collection
-from typing import Any
+from dataclasses import dataclass
 
-from sqlalchemy import Connection, bindparam, func, select, tuple_
+from sqlalchemy import ColumnElement, Connection, bindparam, func, select, true, tuple_
 
-from monitor.store.database import Record
+from monitor.store.mapping import RowMapping
+from monitor.store.rows import CheckpointRow, Position
 from monitor.store.schema import checkpoint, stream
+from monitor.store.states import Status
 
-OK, DUPLICATE, MISSED, SUPERSEDED = "ok", "duplicate", "missed", "superseded"
-SOUND = (OK, DUPLICATE)
 SET_ASIDE = "set aside"
 """How the reason starts for a file that kills or hangs its reader."""
-
-_c = checkpoint.c
-_WITH_STREAM = select(checkpoint, stream.c.home, stream.c.standing).join(stream, stream.c.id == _c.stream_id)
-_AT_SITE = _WITH_STREAM.where(stream.c.site == bindparam("site")).order_by(_c.id.desc())
-_AT_PATH = _AT_SITE.where(_c.path == bindparam("path"), _c.signature.is_not(None)).limit(1)
-_ALIKE = _AT_SITE.where(_c.fingerprint == bindparam("fingerprint"), _c.status == OK).limit(200)
-_IN_STREAM = select(checkpoint).where(_c.stream_id == bindparam("stream"), _c.status == OK)
-_NEWEST_FIRST = _IN_STREAM.order_by(_c.epoch.desc(), _c.step.desc(), _c.id.desc())
-_BEFORE = _NEWEST_FIRST.where(tuple_(_c.epoch, _c.step) < tuple_(bindparam("epoch"), bindparam("step")))
-_PREDECESSORS, _LAST_GOOD = _BEFORE.limit(3), _BEFORE.where(_c.good).limit(1)
-_NEWEST = _NEWEST_FIRST.limit(bindparam("most"))
-_AT_STEP = _NEWEST_FIRST.where(_c.epoch == bindparam("epoch"), _c.step == bindparam("step"))
-_BY_ID = select(checkpoint).where(_c.id == bindparam("id"))
-_INSERT = checkpoint.insert().returning(_c.id)
-_CHANGE = checkpoint.update().where(_c.id == bindparam("row"))
-
-Position = tuple[int, int]
 END: Position = (1 << 62, 0)
+"""After every checkpoint."""
+ROWS = RowMapping(checkpoint, CheckpointRow, {"files": "version", "maybe_unfinished": "hollow"})
+
+_c, _s = checkpoint.c, stream.c
+# As a subquery, so that the planner starts from the path or the fingerprint, and not from the site's streams.
+_AT_SITE = select(_s.site).where(_s.id == _c.stream_id).scalar_subquery() == bindparam("site")
+_NEWEST_AT_SITE = ROWS.select.where(_AT_SITE).order_by(_c.id.desc())
+_AT_PATH = _NEWEST_AT_SITE.where(_c.path == bindparam("path"), _c.signature.is_not(None)).limit(1)
+_SAME_WEIGHTS = _NEWEST_AT_SITE.where(_c.fingerprint == bindparam("fingerprint"), _c.status == Status.OK).limit(50)
+_IN_STREAM = ROWS.select.where(_c.stream_id == bindparam("stream"))
+_IN_STREAM = _IN_STREAM.order_by(_c.epoch.desc(), _c.step.desc(), _c.id.desc())
+_EARLIER = _IN_STREAM.where(tuple_(_c.epoch, _c.step) < tuple_(bindparam("epoch"), bindparam("step")))
+_BEFORE = _EARLIER.where(_c.status == Status.OK).limit(bindparam("most"))
+_GOOD_BEFORE = _EARLIER.where(_c.good == true()).limit(bindparam("most"))
+_AT_POSITION = _IN_STREAM.where(_c.epoch == bindparam("epoch"), _c.step == bindparam("step"))
+_BY_ID = ROWS.select.where(_c.id == bindparam("id"))
+_UPDATE = checkpoint.update().where(_c.id == bindparam("row"))
 
 
-def position(row: Record) -> Position:
-    return row.epoch, row.step
+@dataclass(frozen=True, slots=True)
+class KnownFiles:
+    """What was last recorded at a path."""
+
+    signature: str
+    seen_at: float
 
 
-def by_id(connection: Connection, row_id: int | None) -> Record | None:
-    return None if row_id is None else connection.execute(_BY_ID, {"id": row_id}).first()
+def by_id(connection: Connection, row_id: int | None) -> CheckpointRow | None:
+    return None if row_id is None else ROWS.first(connection, _BY_ID, {"id": row_id})
 
 
-def last_at_path(connection: Connection, site: str, path: str) -> Record | None:
-    return connection.execute(_AT_PATH, {"site": site, "path": path}).first()
+def last_at_path(connection: Connection, site: str, path: str) -> CheckpointRow | None:
+    return ROWS.first(connection, _AT_PATH, {"site": site, "path": path})
 
 
-def with_weights(connection: Connection, site: str, fingerprint: str) -> list[Record]:
-    return list(connection.execute(_ALIKE, {"site": site, "fingerprint": fingerprint}))
+def with_weights(connection: Connection, site: str, fingerprint: str) -> list[CheckpointRow]:
+    """The most recently recorded `ok` checkpoints of the site that have this fingerprint."""
+    return ROWS.all(connection, _SAME_WEIGHTS, {"site": site, "fingerprint": fingerprint})
+
+
+def is_before(at: Position) -> ColumnElement[bool]:
+    return tuple_(_c.epoch, _c.step) < at
 
 
 def _near(stream_id: int, at: Position) -> dict[str, int]:
     return {"stream": stream_id, "epoch": at[0], "step": at[1]}
 
 
-def before(connection: Connection, stream_id: int, at: Position) -> list[Record]:
-    """The few nearest earlier checkpoints, the nearest first. Of a step that was saved twice, the later save."""
-    return list(connection.execute(_PREDECESSORS, _near(stream_id, at)))
+def before(connection: Connection, stream_id: int, at: Position, most: int) -> list[CheckpointRow]:
+    """The `ok` checkpoints before a position, the nearest first. Of a step that was saved twice, the later save."""
+    return ROWS.all(connection, _BEFORE, {**_near(stream_id, at), "most": most})
 
 
-def at_position(connection: Connection, stream_id: int, at: Position) -> list[Record]:
-    return list(connection.execute(_AT_STEP, _near(stream_id, at)))
+def good_before(connection: Connection, stream_id: int, at: Position, most: int = 1) -> list[CheckpointRow]:
+    return ROWS.all(connection, _GOOD_BEFORE, {**_near(stream_id, at), "most": most})
 
 
-def last_good(connection: Connection, stream_id: int, at: Position = END) -> Record | None:
-    return connection.execute(_LAST_GOOD, _near(stream_id, at)).first()
+def at_position(connection: Connection, stream_id: int, at: Position) -> list[CheckpointRow]:
+    """The rows of any status at a position, the newest first."""
+    return ROWS.all(connection, _AT_POSITION, _near(stream_id, at))
 
 
-def newest(connection: Connection, stream_id: int, most: int) -> list[Record]:
-    return list(connection.execute(_NEWEST, {"stream": stream_id, "most": most}))
+def at_step(connection: Connection, stream_id: int, step: int) -> list[CheckpointRow]:
+    """The `ok` checkpoints with this step, in any epoch or attempt, the newest first."""
+    query = ROWS.select.where(_c.stream_id == stream_id, _c.step == step, _c.status == Status.OK)
+    return ROWS.all(connection, query.order_by(_c.id.desc()))
 
 
-def versions(connection: Connection, stream_id: int) -> int:
+def last_epoch(connection: Connection, stream_id: int) -> int:
     return connection.scalar(select(func.max(_c.epoch)).where(_c.stream_id == stream_id)) or 0
 
 
-def steps_taken(connection: Connection, stream_id: int, first: int, last: int) -> Collection[int]:
-    return set(connection.scalars(select(_c.step).where(_c.stream_id == stream_id, _c.step.between(first, last))))
+def steps_since(connection: Connection, stream_id: int, start: Position, end: Position) -> set[int]:
+    """The steps that have a row of any status, from one position up to another."""
+    in_range = ~is_before(start) & is_before(end)
+    query = select(_c.step).where(_c.stream_id == stream_id, in_range, _c.step.is_not(None))
+    return set(connection.scalars(query))
 
 
-def signatures(connection: Connection, site: str) -> dict[str, str]:
-    """What need not be read again. A file that we could not read gets another try, since we may have changed."""
+def known_files(connection: Connection, site: str) -> dict[str, KnownFiles]:
+    """What need not be read again, by path. A file that could not be read gets another try: we may have changed."""
     query = (
-        select(_c.path, _c.signature)
-        .join(stream, stream.c.id == _c.stream_id)
-        .where(stream.c.site == site, _c.signature.is_not(None))
-        .where(_c.status.in_((*SOUND, "corrupt")) | _c.reason.startswith(SET_ASIDE))
+        select(_c.path, _c.signature, _c.seen_at)
+        .join(stream, _s.id == _c.stream_id)
+        .where(_s.site == site, _c.signature.is_not(None))
+        .where(_c.status.in_((Status.OK, Status.DUPLICATE, Status.CORRUPT)) | _c.reason.startswith(SET_ASIDE))
         .order_by(_c.id)
     )
-    return {row.path: row.signature for row in connection.execute(query)}
+    return {path: KnownFiles(signature, seen_at) for path, signature, seen_at in connection.execute(query)}
 
 
-def insert(connection: Connection, **columns: Any) -> int:
-    return int(connection.execute(_INSERT, {"repeats": 0, "good": False, "hollow": False, **columns}).scalar_one())
+def last_recorded(connection: Connection) -> CheckpointRow | None:
+    return ROWS.first(connection, ROWS.select.order_by(_c.id.desc()).limit(1))
 
 
-def change(connection: Connection, row_id: int, **columns: Any) -> None:
-    connection.execute(_CHANGE, {"row": row_id, **columns})
+def insert(connection: Connection, row: CheckpointRow) -> int:
+    return ROWS.insert(connection, row)
+
+
+def save(connection: Connection, row: CheckpointRow) -> None:
+    """Write back a row that was read under its stream's lock."""
+    connection.execute(_UPDATE, {"row": row.id, **ROWS.values(row)})
+
+
+def mark_not_good(connection: Connection, row_ids: Collection[int]) -> None:
+    if row_ids:
+        connection.execute(_UPDATE, [{"row": row_id, "good": False} for row_id in row_ids])

@@ -6,8 +6,8 @@ from typing import Any
 from sqlalchemy import Connection, bindparam, func, select
 
 from monitor.store.database import Record, upsert
-from monitor.store.findings import HOLDS
 from monitor.store.schema import checkpoint, client_memory, federation, finding, round_, stream, update
+from monitor.store.states import Cause
 
 AWAITING, READY, JUDGED = "awaiting_global", "ready", "judged"
 GLOBAL = ""
@@ -166,7 +166,9 @@ def forget(connection: Connection, federation_id: int, client: str | None) -> No
 
 def holding_findings(connection: Connection, federation_id: int) -> list[Record]:
     query = select(finding, stream.c.client).join_from(finding, stream)
-    return list(connection.execute(query.where(stream.c.federation_id == federation_id, finding.c.cause == HOLDS)))
+    return list(
+        connection.execute(query.where(stream.c.federation_id == federation_id, finding.c.cause == Cause.HOLDS))
+    )
 
 
 def drop_old_sketches(connection: Connection, site: str, before: float) -> None:

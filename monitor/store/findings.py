@@ -1,142 +1,133 @@
-"""The life of a finding.
+"""Finding rows.
 
-`resolved_at` says whether people should still look at it. `cause` says whether it is still so: an acknowledged
-finding whose cause holds keeps the same trouble from being raised again.
+`resolved_at` says whether people should still look at a finding. `cause` says whether what it reports is still so: an
+acknowledged finding whose cause holds keeps the same trouble from being raised again.
 """
 
-import time
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection
 
 from sqlalchemy import ColumnElement, Connection, bindparam, func, select
 
-from monitor.rules.problem import Problem
-from monitor.rules.settings import Rules
-from monitor.store.database import Record
-from monitor.store.schema import checkpoint, finding, stream
-from monitor.util.text import printable
+from monitor.store import streams
+from monitor.store.mapping import RowMapping
+from monitor.store.rows import CheckpointRow, FindingRow, StreamRow
+from monitor.store.schema import delivery, finding, stream
+from monitor.store.states import Cause, Resolution
 
-HOLDS, PASSED, OVER = "holds", "passed", "over"
-"""An event has PASSED once a later checkpoint has come; it is OVER when it has also been shown for long enough."""
-ACKNOWLEDGED = "acknowledged"
-_LONGEST_MESSAGE = 2000
+ROWS = RowMapping(finding, FindingRow)
 
 _f = finding.c
-_HOLDING = select(finding).where(_f.stream_id == bindparam("stream"), _f.cause == HOLDS)
-_WITH_STREAM = select(finding, stream.c.name.label("stream"), stream.c.folder, stream.c.home).join_from(finding, stream)
+_IN_STREAM = ROWS.select.where(_f.stream_id == bindparam("stream")).order_by(_f.id)
+_HOLDING = _IN_STREAM.where(_f.cause == Cause.HOLDS)
+_NOT_OVER = _f.cause.in_((Cause.HOLDS, Cause.PASSED))
 
 
-@dataclass(frozen=True, slots=True)
-class FindingLocation:
-    stream_id: int
-    checkpoint_id: int | None
-    step: int | None
-    occurred_at: float
+def _among(finding_ids: Collection[int]) -> ColumnElement[bool]:
+    """The ids are written into the statement, since both databases limit the count of parameters."""
+    return _f.id.in_(bindparam(None, sorted(finding_ids), _f.id.type, expanding=True, literal_execute=True))
 
 
-def holding(connection: Connection, stream_id: int) -> list[Record]:
-    return list(connection.execute(_HOLDING, {"stream": stream_id}))
+def holding(connection: Connection, stream_id: int) -> list[FindingRow]:
+    """The stream's findings whose cause holds, whether or not they are acknowledged."""
+    return ROWS.all(connection, _HOLDING, {"stream": stream_id})
 
 
-def raise_new(
-    connection: Connection, at: FindingLocation, problems: Iterable[Problem], known: Sequence[Record], rules: Rules
-) -> list[Problem]:
-    """Store the problems that are news beside the `known` findings, and return them."""
-    raised = []
-    for problem in problems:
-        rule = rules.named(problem.rule)
-        same = [row for row in known if problem.lasting and (row.rule, row.subject) == (problem.rule, problem.subject)]
-        if (
-            problem.continued
-            or not rule.enabled
-            or any(row.resolved_at is None or not problem.worsened for row in same)
-        ):
-            continue
-        close(connection, same, "worsened")
-        values = {
-            "stream_id": at.stream_id,
-            "checkpoint_id": at.checkpoint_id,
-            "step": at.step,
-            "rule": problem.rule,
-            "subject": problem.subject,
-            "severity": rule.severity,
-            "message": printable(problem.message)[:_LONGEST_MESSAGE],
-            "cause": HOLDS,
-            "lasting": problem.lasting,
-            "delivered": False,
-            "created_at": time.time(),
-            "occurred_at": at.occurred_at,
-        }
-        connection.execute(finding.insert(), values)
-        raised.append(problem)
-    return raised
+def about(connection: Connection, row: CheckpointRow) -> list[FindingRow]:
+    """The findings that were raised at this checkpoint and are not over."""
+    return ROWS.all(connection, _IN_STREAM.where(_NOT_OVER, _f.checkpoint_id == row.id), {"stream": row.stream_id})
 
 
-def settle(
-    connection: Connection, known: Sequence[Record], judged: Collection[str], problems: Sequence[Problem]
-) -> None:
-    """Close the states of the `judged` rules that no longer hold."""
-    still = {(problem.rule, subject) for problem in problems for subject in (problem.subject, *problem.covers)}
-    states = [row for row in known if row.lasting and row.rule in judged]
-    close(connection, [row for row in states if (row.rule, row.subject) not in still], "passed")
+def newest_with_damage(connection: Connection, stream_id: int) -> FindingRow | None:
+    """The newest open finding that names a checkpoint to go back to."""
+    query = ROWS.select.where(_f.stream_id == stream_id, _NOT_OVER, _f.resolved_at.is_(None), _f.damages)
+    return ROWS.first(connection, query.where(_f.last_good_id.is_not(None)).order_by(_f.id.desc()).limit(1))
 
 
-def move_on(connection: Connection, known: Sequence[Record]) -> None:
-    if events := [row.id for row in known if not row.lasting]:
-        connection.execute(finding.update().where(_f.id.in_(events)).values(cause=PASSED))
+def naming_last_good(connection: Connection, stream_id: int, checkpoint_ids: Collection[int]) -> list[FindingRow]:
+    """The findings that are not over and name one of these checkpoints as the last good one."""
+    rows = ROWS.all(connection, _IN_STREAM.where(_NOT_OVER), {"stream": stream_id})
+    return [row for row in rows if row.last_good_id in checkpoint_ids]
 
 
-def close(connection: Connection, rows: Sequence[Record], resolution: str) -> None:
-    if rows:
-        _close(connection, _f.id.in_([row.id for row in rows]), resolution)
+def insert(connection: Connection, row: FindingRow) -> int:
+    """Insert a finding. One that belongs to no incident begins its own."""
+    finding_id = ROWS.insert(connection, row)
+    if row.incident_id is None:
+        connection.execute(finding.update().where(_f.id == finding_id).values(incident_id=finding_id))
+    return finding_id
 
 
-def close_about(connection: Connection, row: Record, resolution: str) -> None:
+def set_last_good(connection: Connection, finding_id: int, last_good_id: int | None, message: str) -> None:
+    connection.execute(finding.update().where(_f.id == finding_id).values(last_good_id=last_good_id, message=message))
+
+
+def mark_passed(connection: Connection, finding_ids: Collection[int]) -> None:
+    if finding_ids:
+        connection.execute(finding.update().where(_among(finding_ids)).values(cause=Cause.PASSED))
+
+
+def close(connection: Connection, finding_ids: Collection[int], resolution: Resolution, now: float) -> None:
+    if finding_ids:
+        _close(connection, _among(finding_ids), resolution, now)
+
+
+def close_superseded(connection: Connection, row: CheckpointRow, now: float) -> None:
     """Close the findings of a checkpoint, and those that earlier bad files of its name have left."""
-    about = (_f.checkpoint_id == row.id) | ((_f.subject == row.path) & (_f.cause != OVER))
-    _close(connection, (_f.stream_id == row.stream_id) & about, resolution)
+    concerned = (_f.checkpoint_id == row.id) | (_f.subject == row.path)
+    _close(connection, (_f.stream_id == row.stream_id) & _NOT_OVER & concerned, Resolution.SUPERSEDED, now)
 
 
-def _close(connection: Connection, which: ColumnElement[bool], resolution: str) -> None:
-    now = bindparam("now", time.time(), _f.resolved_at.type)
-    ending = {"resolved_at": func.coalesce(_f.resolved_at, now), "resolution": func.coalesce(_f.resolution, resolution)}
-    connection.execute(finding.update().where(which).values(cause=OVER, **ending))
+def has_passed_events(connection: Connection, site: str, before: float) -> bool:
+    return connection.scalar(select(_f.id).where(_passed_events(site, before)).limit(1)) is not None
 
 
-def shown_long_enough(connection: Connection, site: str, since: float) -> list[Record]:
-    return list(
-        connection.execute(_WITH_STREAM.where(stream.c.site == site, _f.cause == PASSED, _f.occurred_at < since))
-    )
+def close_passed_events(connection: Connection, site: str, before: float, now: float) -> None:
+    """Close the one-off events that a later checkpoint has followed, and that occurred before this time."""
+    _close(connection, _passed_events(site, before), Resolution.PASSED, now)
 
 
-def of_finished_runs(connection: Connection, site: str, now: float) -> list[Record]:
-    query = _WITH_STREAM.where(stream.c.site == site, _f.cause.in_((HOLDS, PASSED)), stream.c.quiet_at < now)
-    return list(connection.execute(query))
+def _passed_events(site: str, before: float) -> ColumnElement[bool]:
+    at_site = select(stream.c.site).where(stream.c.id == _f.stream_id).scalar_subquery() == site
+    return (_f.cause == Cause.PASSED) & (_f.occurred_at < before) & at_site
 
 
-def already_told(connection: Connection, stream_ids: Collection[int], checkpoint_ids: Collection[int]) -> set[str]:
-    """The rules that have a finding for one of these checkpoints, or a lasting one in these streams."""
-    if not stream_ids:
-        return set()
-    covers = _f.checkpoint_id.in_(checkpoint_ids) | (_f.lasting & (_f.cause == HOLDS))
-    return set(connection.scalars(select(_f.rule).where(_f.stream_id.in_(stream_ids), covers)))
+def finished_streams(connection: Connection, site: str, now: float) -> list[StreamRow]:
+    """The streams that count as finished and still have findings that are not over."""
+    concerned = stream.c.id.in_(select(_f.stream_id).where(_NOT_OVER))
+    query = streams.ROWS.select.where(stream.c.site == site, stream.c.quiet_at < now, concerned)
+    return streams.ROWS.all(connection, query)
 
 
-def undelivered(connection: Connection, site: str) -> list[Record]:
-    query = (
-        _WITH_STREAM.add_columns(stream.c.client, stream.c.quiet_at, checkpoint.c.path)
-        .outerjoin(checkpoint, checkpoint.c.id == _f.checkpoint_id)
-        .where(stream.c.site == site, _f.delivered == False)  # noqa: E712  (a bare NOT would not use the index)
-    )
-    return list(connection.execute(query.order_by(_f.id).limit(1000)))
+def streams_with(connection: Connection, site: str, rule: str) -> list[StreamRow]:
+    """The streams in which a finding of this rule holds."""
+    concerned = stream.c.id.in_(select(_f.stream_id).where(_f.cause == Cause.HOLDS, _f.rule == rule))
+    return streams.ROWS.all(connection, streams.ROWS.select.where(stream.c.site == site, concerned))
 
 
-def mark_delivered(connection: Connection, rows: Sequence[Record]) -> None:
-    connection.execute(finding.update().where(_f.id.in_([row.id for row in rows])).values(delivered=True))
+def close_finished(connection: Connection, stream_id: int, now: float) -> None:
+    _close(connection, (_f.stream_id == stream_id) & _NOT_OVER, Resolution.FINISHED, now)
 
 
-def acknowledge(connection: Connection, finding_ids: Collection[int]) -> None:
-    """Also silences a finding that has just closed by itself and is still being shown."""
-    now = bindparam("now", time.time(), _f.resolved_at.type)
-    ending = {"resolved_at": func.coalesce(_f.resolved_at, now), "resolution": ACKNOWLEDGED}
-    connection.execute(finding.update().where(_f.id.in_(finding_ids)).values(**ending))
+def _close(connection: Connection, which: ColumnElement[bool], resolution: Resolution, now: float) -> None:
+    """An acknowledged finding keeps its time and its resolution."""
+    resolved_at = func.coalesce(_f.resolved_at, bindparam("now", now, _f.resolved_at.type))
+    ending = {"resolved_at": resolved_at, "resolution": func.coalesce(_f.resolution, resolution.value)}
+    connection.execute(finding.update().where(which).values(cause=Cause.OVER, **ending))
+
+
+def delete_about(connection: Connection, row: CheckpointRow) -> list[FindingRow]:
+    """Delete the findings that were raised at this checkpoint, and return them."""
+    rows = ROWS.all(connection, _IN_STREAM.where(_f.checkpoint_id == row.id), {"stream": row.stream_id})
+    for each in rows:
+        connection.execute(delivery.delete().where(delivery.c.finding_id == each.id))
+        connection.execute(finding.delete().where(_f.id == each.id))
+    return rows
+
+
+def acknowledge(
+    connection: Connection, finding_ids: Collection[int], now: float, by: str | None = None, note: str | None = None
+) -> None:
+    """Close findings as seen. This also silences one that has just closed by itself and is still being shown."""
+    resolved_at = func.coalesce(_f.resolved_at, bindparam("now", now, _f.resolved_at.type))
+    ending = {"resolved_at": resolved_at, "resolution": Resolution.ACKNOWLEDGED, "acknowledged_by": by, "note": note}
+    connection.execute(finding.update().where(_among(finding_ids)).values(**ending))

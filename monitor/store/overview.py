@@ -7,7 +7,7 @@ from sqlalchemy import Connection, case, func, select, true
 
 from monitor.store.database import Record
 from monitor.store.federations import GLOBAL
-from monitor.store.findings import ACKNOWLEDGED
+from monitor.store.states import Resolution
 from monitor.store.schema import federation, finding, round_, stream, update
 
 
@@ -25,7 +25,7 @@ def overview(connection: Connection, site: str | None) -> Overview:
     now, s, f = time.time(), stream.c, finding.c
     shown = (s.shown_until > now) & (true() if site is None else s.site == site)
     is_open = f.resolved_at.is_(None) & (s.quiet_at > now)
-    unacknowledged = f.resolution.is_distinct_from(ACKNOWLEDGED)
+    unacknowledged = f.resolution.is_distinct_from(Resolution.ACKNOWLEDGED)
     findings = (
         select(
             s.name,

@@ -103,6 +103,10 @@ class CheckpointRow:
     id: int = 0
 
     @property
+    def is_ok(self) -> bool:
+        return self.status is Status.OK
+
+    @property
     def position(self) -> Position:
         return self.epoch, self.step or 0
 

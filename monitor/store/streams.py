@@ -1,52 +1,82 @@
-"""Streams, and the running totals that the metrics are made from."""
+"""Stream rows, and the rules' state that is stored beside each."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Collection
 
 from sqlalchemy import Connection, bindparam, select
 
-from monitor.store.database import Record, upsert
-from monitor.store.schema import stream
+from monitor.store.database import upsert
+from monitor.store.mapping import RowMapping
+from monitor.store.rows import StreamRow
+from monitor.store.schema import checkpoint, finding, stream
 
-# Statements on the path of every checkpoint are built once; building one costs more than running it.
-_NAMED = select(stream).where(stream.c.site == bindparam("site"), stream.c.name == bindparam("name"))
-_LOCKED = select(stream).where(stream.c.id == bindparam("id")).with_for_update(key_share=True)
-_CHANGE = stream.update().where(stream.c.id == bindparam("stream"))
+ROWS = RowMapping(stream, StreamRow, {"alias_rank": "standing"})
 
-
-def named(connection: Connection, site: str, name: str) -> Record | None:
-    return connection.execute(_NAMED, {"site": site, "name": name}).first()
-
-
-def locked(connection: Connection, stream_id: int) -> Record:
-    return connection.execute(_LOCKED, {"id": stream_id}).one()
-
-
-def by_id(connection: Connection, stream_id: int) -> Record:
-    return connection.execute(select(stream).where(stream.c.id == stream_id)).one()
+# Statements that every checkpoint needs are built once; building one costs more than running it.
+_s = stream.c
+_NAMED = ROWS.select.where(_s.site == bindparam("site"), _s.name == bindparam("name"))
+_NAMED_LOCKED = _NAMED.with_for_update(key_share=True)
+_BY_ID = ROWS.select.where(_s.id == bindparam("id"))
+_LOCKED = _BY_ID.with_for_update(key_share=True)
+_UPDATE = stream.update().where(_s.id == bindparam("stream"))
+_RULE_STATE = select(_s.memory).where(_s.id == bindparam("id"))
+_NEVER_CHANGE = ("site", "name", "folder", "home", "standing", "federation_id", "client")
 
 
-def create(connection: Connection, site: str, name: str, **columns: Any) -> Record:
-    values = {"site": site, "name": name, "tallies": {}, "latest": {}, **columns}
-    connection.execute(upsert(connection, stream).on_conflict_do_nothing(), values)
-    return connection.execute(_NAMED, values).one()
+def named(connection: Connection, site: str, name: str, lock: bool = False) -> StreamRow | None:
+    return ROWS.first(connection, _NAMED_LOCKED if lock else _NAMED, {"site": site, "name": name})
 
 
-def change(connection: Connection, stream_id: int, **columns: Any) -> None:
-    connection.execute(_CHANGE, {"stream": stream_id, **columns})
+def by_id(connection: Connection, stream_id: int) -> StreamRow:
+    return ROWS.all(connection, _BY_ID, {"id": stream_id})[0]
 
 
-def tallied(row: Record, counts: Mapping[str, int]) -> dict[str, int]:
-    """The stream's totals by status and by kind, with these added. They only grow, whatever retention drops."""
-    return {**row.tallies, **{key: row.tallies.get(key, 0) + count for key, count in counts.items()}}
+def locked(connection: Connection, stream_id: int) -> StreamRow:
+    """The stream, locked until the transaction ends. Its checkpoints and findings are changed only under this lock."""
+    return ROWS.all(connection, _LOCKED, {"id": stream_id})[0]
 
 
-def overdue(connection: Connection, site: str, now: float) -> list[Record]:
-    query = select(stream).where(stream.c.site == site, stream.c.due_at < now, stream.c.quiet_at > now)
-    return list(connection.execute(query))
+def create(connection: Connection, row: StreamRow) -> StreamRow:
+    """Insert the stream unless its site has one of that name, and return the stored one, locked."""
+    connection.execute(upsert(connection, stream).on_conflict_do_nothing(), ROWS.values(row))
+    return ROWS.all(connection, _NAMED_LOCKED, {"site": row.site, "name": row.name})[0]
 
 
-def originals_beside(connection: Connection, site: str, homes: tuple[str, str], standing: int) -> list[int]:
-    """The streams of which one with this standing may hold copies."""
-    query = select(stream.c.id).where(stream.c.site == site, stream.c.home.in_(homes), stream.c.standing < standing)
-    return list(connection.scalars(query))
+def save(connection: Connection, row: StreamRow, rule_state: bytes | None = None) -> None:
+    """Write back a row that was read with a lock, and the rules' state if it is given."""
+    values = {column: value for column, value in ROWS.values(row).items() if column not in _NEVER_CHANGE}
+    connection.execute(_UPDATE, {"stream": row.id, **values, **({} if rule_state is None else {"memory": rule_state})})
+
+
+def delete_if_empty(connection: Connection, stream_id: int) -> bool:
+    in_use = (select(table.c.id).where(table.c.stream_id == stream_id).exists() for table in (checkpoint, finding))
+    return bool(connection.execute(stream.delete().where(_s.id == stream_id, *(~each for each in in_use))).rowcount)
+
+
+def rule_state(connection: Connection, stream_id: int) -> bytes | None:
+    state: bytes | None = connection.scalar(_RULE_STATE, {"id": stream_id})
+    return state
+
+
+def save_rule_state(connection: Connection, stream_id: int, state: bytes) -> None:
+    connection.execute(_UPDATE, {"stream": stream_id, "memory": state})
+
+
+def last_optimizer_check(connection: Connection, stream_id: int) -> str | None:
+    check: str | None = connection.scalar(select(_s.optimizer).where(_s.id == stream_id))
+    return check
+
+
+def save_optimizer_check(connection: Connection, stream_id: int, check: str) -> None:
+    connection.execute(_UPDATE, {"stream": stream_id, "optimizer": check})
+
+
+def overdue(connection: Connection, site: str, now: float) -> list[StreamRow]:
+    return ROWS.all(connection, ROWS.select.where(_s.site == site, _s.due_at < now, _s.quiet_at > now))
+
+
+def originals_beside(
+    connection: Connection, site: str, homes: Collection[str], alias_rank: int, most: int
+) -> list[StreamRow]:
+    """The streams in these folders that a stream of this rank may hold copies of, the newest first."""
+    query = ROWS.select.where(_s.site == site, _s.home.in_(homes), _s.standing < alias_rank)
+    return ROWS.all(connection, query.order_by(_s.id.desc()).limit(most))

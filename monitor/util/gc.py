@@ -4,7 +4,8 @@ import gc
 
 
 def collect_seldom() -> None:
-    """A checkpoint of many tensors is many objects that all stay alive; by default, a third of its time goes to
-    looking them over again and again.
+    """Make garbage collection rare.
+
+    A checkpoint of many tensors is many objects that all stay alive, and each collection would visit them all.
     """
     gc.set_threshold(100_000)

@@ -2,7 +2,9 @@
 
 import json
 import logging
+import os
 import sys
+from contextlib import suppress
 from datetime import UTC, datetime
 
 from monitor.util.text import printable
@@ -45,14 +47,21 @@ def _quoted(value: object) -> str:
     return json.dumps(text, ensure_ascii=False) if any(char in text for char in ' "') else text
 
 
+def open_standard_streams() -> None:
+    """Point closed standard streams at /dev/null. The next file to be opened would otherwise receive the log."""
+    for descriptor, name in enumerate(("stdin", "stdout", "stderr")):
+        if getattr(sys, name) is None:
+            null = os.open(os.devnull, os.O_RDWR)
+            os.set_inheritable(os.dup2(null, descriptor), True)
+            setattr(sys, name, open(descriptor, "w" if descriptor else "r", closefd=False))  # noqa: SIM115
+
+
 class _ToStderr(logging.Handler):
     """Looks up sys.stderr for each line, since a progress bar replaces it while it is shown."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        try:
+        with suppress(OSError, ValueError):  # a full disk or a closed pipe must not stop the work
             sys.stderr.write(self.format(record) + "\n")
-        except OSError:  # a full disk or a closed pipe must not stop the work
-            self.handleError(record)
 
 
 def configure(level: str, as_json: bool, secrets: list[str]) -> None:

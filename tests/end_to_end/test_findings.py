@@ -126,7 +126,7 @@ def test_an_acknowledged_finding_stays_quiet_until_it_worsens(live):
     run.save(2, with_nan(2, "head.bias"))
     run.wait_open(1, rule="non_finite", severity="critical")
     with closing(Database(address.parse(live.db))) as database, database.writing() as connection:
-        findings.acknowledge(connection, run.rows("finding_id", "finding_history", 1)[0])
+        findings.acknowledge(connection, run.rows("finding_id", "finding_history", 1)[0], time.time())
     run.save(3, with_nan(3, "head.bias"))
     assert run.findings() == [("non_finite", 2, False)]
     run.wait_open(0)

@@ -1,10 +1,10 @@
-"""The jobs that wait: in order within a stream, in turn between streams."""
+"""The jobs that wait: in order within a stream or federation, and in turn between them."""
 
 import heapq
 import itertools
 import threading
 import time
-from collections import defaultdict
+from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
@@ -13,30 +13,56 @@ from monitor.naming.streams import AliasRank, StreamPosition
 
 _ALIAS_DELAY = 1.0
 """How long `last.ckpt` waits for the numbered file of which it may be a copy."""
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 1.0
+"""A group that must wait is looked at again after these pauses, so that waiting costs little for any count."""
+
+_Order = tuple[int, int, bool]
 
 
 @dataclass(order=True, slots=True)
-class _Entry:
-    rank: tuple[int, int, bool]
+class _Queued:
+    order: _Order
+    seen_at: float
     serial: int
     job: Job = field(compare=False)
     queued_at: float = field(compare=False)
 
 
-def _rank(place: StreamPosition) -> tuple[int, int, bool]:
-    return place.epoch, place.step or 0, place.client is None
+@dataclass(slots=True)
+class _Group:
+    queue: list[_Queued] = field(default_factory=list)
+    running: _Queued | None = None
+    turn: int = -1
+    """Its entry in the schedule. Entries with another number are outdated."""
+    pause: float = _FIRST_PAUSE
+
+
+def _order(position: StreamPosition) -> _Order:
+    """A round's clients come before the global model that is made from them."""
+    return position.epoch, position.step or 0, position.client is None
 
 
 class Backlog:
-    def __init__(self, alias_delay: float = _ALIAS_DELAY) -> None:
+    """`is_slow` picks the jobs that only some workers take. A job for which `can_start` is false waits."""
+
+    def __init__(
+        self,
+        is_slow: Callable[[Job], bool] = lambda job: False,
+        can_start: Callable[[Job], bool] = lambda job: True,
+        alias_delay: float = _ALIAS_DELAY,
+        monotonic: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._is_slow, self._can_start, self._alias_delay, self._now = is_slow, can_start, alias_delay, monotonic
         self._changed = threading.Condition()
-        self._groups: dict[str, list[_Entry]] = {}
-        self._running: dict[str, _Entry] = {}
-        self._by_home: defaultdict[str, set[str]] = defaultdict(set)
-        self._lowest_standing: dict[str, AliasRank] = {}
+        self._groups: dict[str, _Group] = {}
+        self._schedules: dict[bool, list[tuple[float, int, str]]] = {False: [], True: []}
+        """For quick and for slow jobs, a heap of when to look at which group."""
+        self._unrecorded: dict[tuple[str, int], OrderedDict[int, float]] = {}
+        """By home and alias rank, when each job that is queued or running was seen."""
         self._expected: dict[str, dict[str, StreamPosition]] = {}
+        """By watched folder, the earliest position that each group is about to get."""
+        self._expected_ranks: dict[str, set[tuple[str, int]]] = {}
         self._serials = itertools.count()
-        self._alias_delay = alias_delay
         self.closed = False
         self.added = self.done = 0
 
@@ -46,60 +72,78 @@ class Backlog:
     def add(self, jobs: Iterable[Job]) -> None:
         with self._changed:
             for job in jobs:
-                place = job.place
-                entry = _Entry(_rank(place), next(self._serials), job, time.monotonic())
-                heapq.heappush(self._groups.setdefault(job.group, []), entry)
-                self._by_home[place.home].add(job.group)
-                self._lowest_standing[place.home] = min(
-                    place.alias_rank, self._lowest_standing.get(place.home, place.alias_rank)
-                )
+                queued = _Queued(_order(job.position), job.seen_at, next(self._serials), job, self._now())
+                group = self._groups.setdefault(job.group, _Group())
+                heapq.heappush(group.queue, queued)
+                self._unrecorded.setdefault(_home_key(job.position), OrderedDict())[queued.serial] = job.seen_at
+                if group.queue[0] is queued:
+                    self._schedule(job.group)
                 self.added += 1
-            self._changed.notify_all()
 
-    def expect(self, folder: str, places: Iterable[StreamPosition]) -> None:
-        """Checkpoints of this folder that are about to be added. Their successors wait for them."""
-        earliest = {group_of(place): place for place in sorted(places, key=_rank, reverse=True)}
+    def expect(self, folder: str, positions: Iterable[StreamPosition]) -> None:
+        """Name the checkpoints of a watched folder that are about to be added. Their successors wait for them."""
+        earliest = {group_of(position): position for position in sorted(positions, key=_order, reverse=True)}
         with self._changed:
-            if self._expected.get(folder, {}) != earliest:
-                self._expected[folder] = earliest
-                self._changed.notify_all()
+            before, self._expected[folder] = self._expected.get(folder, {}), earliest
+            self._expected_ranks[folder] = set(map(_home_key, earliest.values()))
+            for name in before.keys() & self._groups.keys():
+                if before[name] != earliest.get(name):
+                    self._schedule(name)
 
-    def take(self, suits: Callable[[Job], bool]) -> Job | None:
+    def take(self, slow_too: bool = True) -> Job | None:
         """Wait for the next job. None once the backlog is closed."""
+        schedules = [self._schedules[False], *([self._schedules[True]] if slow_too else [])]
         with self._changed:
             while not self.closed:
-                for group, entries in self._groups.items():
-                    if group not in self._running and suits(entries[0].job) and not self._must_wait(entries[0]):
-                        self._running[group] = entry = heapq.heappop(entries)
-                        del self._groups[group]
-                        if entries:
-                            self._groups[group] = entries  # to the back of the line
-                        return entry.job
-                self._changed.wait(0.1 if self._groups else None)
+                first = min(filter(None, schedules), key=lambda schedule: schedule[0], default=None)
+                if first is None or first[0][0] > self._now():
+                    self._changed.wait(first[0][0] - self._now() if first else None)
+                    continue
+                _, turn, name = heapq.heappop(first)
+                if (group := self._groups.get(name)) is None or group.turn != turn:
+                    continue
+                if pause := self._pause_needed(group):
+                    self._schedule(name, pause)
+                    continue
+                group.running, group.turn, group.pause = heapq.heappop(group.queue), -1, _FIRST_PAUSE
+                return group.running.job
             return None
 
-    def finish(self, job: Job, again: bool = False) -> None:
+    def finish(self, job: Job) -> None:
         with self._changed:
-            entry = self._running.pop(job.group)
-            if again:
-                heapq.heappush(self._groups.setdefault(job.group, []), entry)
+            group, key = self._groups[job.group], _home_key(job.position)
+            assert group.running is not None
+            del self._unrecorded[key][group.running.serial]
+            if not self._unrecorded[key]:
+                del self._unrecorded[key]
+            group.running, self.done = None, self.done + 1
+            if group.queue:
+                self._schedule(job.group)
             else:
-                self.done += 1
-                if job.group not in self._groups:
-                    self._by_home[job.place.home].discard(job.group)
-            self._changed.notify_all()
+                del self._groups[job.group]
 
-    def first_step(self, group: str) -> int | None:
+    def postpone(self, job: Job, seconds: float) -> None:
+        """Put a job that was taken back at the front of its group. Other groups go on meanwhile."""
+        with self._changed:
+            group = self._groups[job.group]
+            assert group.running is not None
+            group.running.job = job
+            heapq.heappush(group.queue, group.running)
+            group.running = None
+            self._schedule(job.group, seconds)
+
+    def first_step(self, name: str) -> int | None:
         """The earliest step that is still to be recorded in a group, or None where it is idle."""
         with self._changed:
-            places = [entry.job.place for entry in self._fronts(group)]
-            places += [expected[group] for expected in self._expected.values() if group in expected]
-            return min((place.step or 0 for place in places), default=None)
+            group = self._groups.get(name, _Group())
+            positions = [queued.job.position for queued in (*group.queue[:1], group.running) if queued]
+            positions += [expected[name] for expected in self._expected.values() if name in expected]
+            return min((position.step or 0 for position in positions), default=None)
 
     def has_sound_job(self, job: Job) -> bool:
         """Whether something that looks like a checkpoint is on its way in this job's group."""
         with self._changed:
-            queued = any(entry.job.failure is None for entry in self._groups.get(job.group, ()))
+            queued = any(each.job.failure is None for each in self._groups.get(job.group, _Group()).queue)
             return queued or job.group in self._expected.get(job.folder, {})
 
     def close(self) -> None:
@@ -107,21 +151,36 @@ class Backlog:
             self.closed = True
             self._changed.notify_all()
 
-    def _fronts(self, group: str) -> list[_Entry]:
-        return [*self._groups.get(group, ())[:1], *([self._running[group]] if group in self._running else [])]
+    def _schedule(self, name: str, pause: float = 0) -> None:
+        group = self._groups[name]
+        if group.queue and group.running is None:
+            group.turn = next(self._serials)
+            heapq.heappush(self._schedules[self._is_slow(group.queue[0].job)], (self._now() + pause, group.turn, name))
+            self._changed.notify_all()
 
-    def _must_wait(self, entry: _Entry) -> bool:
-        job, place = entry.job, entry.job.place
-        expected = self._expected.get(job.folder, {})
-        if job.group in expected and _rank(expected[job.group]) < entry.rank:
-            return True
-        homes = [home for home in place.homes if self._lowest_standing.get(home, place.alias_rank) < place.alias_rank]
-        if not homes and place.alias_rank < AliasRank.LAST:
-            return False
-        ready_at = entry.queued_at + self._alias_delay
-        others = [front for home in homes for group in self._by_home[home] for front in self._fronts(group)]
-        return (
-            time.monotonic() < ready_at
-            or any(other.home in place.homes and other.alias_rank < place.alias_rank for other in expected.values())
-            or any(other.job.place.alias_rank < place.alias_rank and other.queued_at <= ready_at for other in others)
-        )
+    def _pause_needed(self, group: _Group) -> float:
+        """0 if the group's first job can start, or else how long to wait before looking again."""
+        queued = group.queue[0]
+        job, delay = queued.job, queued.queued_at + self._alias_delay - self._now()
+        if job.position.alias_rank >= AliasRank.LAST and delay > 0:
+            return delay
+        expected = self._expected.get(job.folder, {}).get(job.group)
+        has_predecessor_to_come = expected is not None and _order(expected) < queued.order
+        if has_predecessor_to_come or self._has_original_to_come(job) or not self._can_start(job):
+            group.pause = min(2 * group.pause, _LONGEST_PAUSE)
+            return group.pause
+        return 0
+
+    def _has_original_to_come(self, job: Job) -> bool:
+        """Whether a checkpoint that this one may copy is unrecorded. Later ones do not count, or it could starve."""
+        for key in itertools.product(job.position.homes, range(job.position.alias_rank)):
+            oldest_seen_at = next(iter(self._unrecorded.get(key, {}).values()), None)
+            if key in self._expected_ranks.get(job.folder, ()):
+                return True
+            if oldest_seen_at is not None and oldest_seen_at <= job.seen_at + _ALIAS_DELAY:
+                return True
+        return False
+
+
+def _home_key(position: StreamPosition) -> tuple[str, int]:
+    return position.home, int(position.alias_rank)

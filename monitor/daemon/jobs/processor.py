@@ -1,212 +1,213 @@
-"""One job from the backlog to the database: find its predecessor, have it read, record it, free what is spent."""
+"""The way of a checkpoint from the backlog into the history. Start reading at `JobProcessor.process`."""
 
 import logging
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 
-from monitor.config.settings import Folder, Settings
+from monitor.config.settings import Folder
+from monitor.daemon.context import Context
+from monitor.daemon.history import HistoryKeeper
 from monitor.daemon.job import GONE, Failure, Job
 from monitor.daemon.jobs.backlog import Backlog
-from monitor.daemon.reader_pool import ReaderPool
-from monitor.daemon.reading import DiffResult, Request, Target, examine
-from monitor.daemon.record import entries, gates, recording
-from monitor.daemon.record.entries import JobTransaction
-from monitor.daemon.record.predecessors import Predecessors, needed_snapshots, trace
-from monitor.daemon.record.recording import Outcome
-from monitor.daemon.snapshots.store import Snapshots
+from monitor.daemon.jobs.follow_ups import FollowUps
+from monitor.daemon.reading import DiffRequest, Target, Touched, diff
+from monitor.daemon.record import awaited, duplicates, losses, revisions
+from monitor.daemon.record.classify import Classification, Diffed, Kind, Reading, Relatives, classify, is_recorded
+from monitor.daemon.record.commit import commit_checkpoint
+from monitor.daemon.record.findings import log_findings
+from monitor.daemon.record.judging import judge_checkpoint
+from monitor.daemon.record.predecessors import Predecessors, find_predecessors
+from monitor.daemon.record.transaction import JobTransaction, find_relatives
+from monitor.daemon.snapshots.retention import release_snapshots
 from monitor.daemon.watch.watcher import FolderWatcher
-from monitor.diff.compare import ExecutionOptions
 from monitor.errors import Changed, CheckpointError, Missing, NotWeights
 from monitor.naming.file_set import FileSet
 from monitor.naming.streams import StreamPosition
-from monitor.store import checkpoints, federations, streams
-from monitor.store.checkpoints import SOUND
-from monitor.store.database import Database, Record
-from monitor.store.diffs import TensorIds
+from monitor.store import checkpoints, federations
+from monitor.store.states import Status
 from monitor.util import logs
 
-_SLOWEST_DISK = 10e6
-"""Bytes a second. A reader gets this much longer to show progress, since a compressed tensor is one piece."""
+
+class NotTakenYet(Exception):
+    """The file changed before it was read, and nothing was lost. Its watcher will queue it again."""
 
 
 @dataclass(frozen=True)
 class JobProcessor:
-    site: str
-    settings: Settings
-    database: Database
-    tensor_ids: TensorIds
-    snapshots: Snapshots
-    readers: ReaderPool
+    context: Context
+    history: HistoryKeeper
     backlog: Backlog
     watchers: Mapping[str, FolderWatcher]
-    execution: ExecutionOptions
+    follow_ups: FollowUps
     on_diff: Callable[[float], None]
 
     def process(self, job: Job) -> None:
-        """Safe to repeat. Raises what the caller waits out or tries again: Away or ReaderFailed."""
-        folder = self.watchers[job.folder].folder
-        with self.database.reading() as connection:
-            predecessors = trace(connection, self.site, job, folder)
-        earlier = predecessors.earlier
-        if job.redo is not None:
-            self._compare_late(job, predecessors)
-        elif earlier and earlier.signature == job.version.signature and earlier.status in SOUND:
-            self._touch(job, earlier)
-        elif job.failure:
-            self._fail(job, job.failure, predecessors)
-        else:
-            self._read_and_record(job, predecessors)
-        if job.snapshot:
-            self.snapshots.mark_recorded(job.snapshot)
-        self.release_spent(job.place.stream, folder.federation.base_offset)
-        if job.place.federation and job.place.client is None and job.place.step is not None:
-            self.wake_awaiting(job.folder, job.place.home, job.place.step + folder.federation.base_offset)
+        """Record one checkpoint. It is safe to repeat. Raises ServiceUnavailable or ReaderFailed."""
+        started, predecessors = time.monotonic(), self._find_predecessors(job)
+        if job.awaited_by is not None:
+            self._compare_awaited(job, predecessors)
+            return self._release_snapshots(job)
+        try:
+            reading = self._diff(job, predecessors)
+        except NotTakenYet:
+            return None
+        with self._transaction(job) as tx:
+            relatives = find_relatives(tx, reading, predecessors, self._run_is_starting(job, reading))
+            found = classify(job, reading, relatives) if _is_current(predecessors, relatives) else None
+            if found and found.kind in (Kind.NEW, Kind.LATE) and isinstance(reading, Diffed):
+                self._judge_and_commit(tx, reading, found, relatives, predecessors)
+            elif found:
+                self._commit_without_diff(tx, reading, found, relatives, predecessors)
+        if found is None or found.kind is Kind.COMPLETES:
+            return self.process(job)  # its predecessors are others now
+        _log(job, reading, found, time.monotonic() - started)
+        return self._release_snapshots(job)
 
-    def release_spent(self, name: str, base_offset: int) -> None:
-        if self.snapshots.recorded(name):
-            with self.database.reading() as connection:
-                stream = streams.named(connection, self.site, name)
-                needed = needed_snapshots(connection, stream, base_offset) if stream else []
-            self.snapshots.keep_only(name, needed)
-
-    def wake_awaiting(self, folder: str, home: str, number: int | None = None) -> None:
-        with self.database.reading() as connection:
-            rows = federations.awaiting(connection, self.site, home, number)
+    def queue_awaiting_clients(self, folder: str, home: str, number: int | None = None) -> None:
+        """Queue the clients that were recorded before the global model that they started from."""
+        with self.context.database.reading() as connection:
+            rows = federations.awaiting(connection, self.context.site, home, number)
         self.backlog.add(
             Job(
                 folder,
                 FileSet.from_json(row.version),
                 StreamPosition(row.stream, row.step, home=home, federation=home, client=row.client),
                 row.occurred_at,
-                redo=row.id,
+                awaited_by=row.id,
             )
             for row in rows
         )
 
-    @contextmanager
-    def _entry(self, job: Job) -> Iterator[JobTransaction]:
-        with self.database.writing() as connection:
-            entry = JobTransaction(connection, self.site, self.watchers[job.folder].folder, job)
-            yield entry
-        for problem in entry.raised:
-            logs.event("finding", logging.WARNING, stream=job.place.stream, rule=problem.rule, message=problem.message)
+    def _find_predecessors(self, job: Job) -> Predecessors:
+        with self.context.database.reading() as connection:
+            return find_predecessors(connection, self.context.site, job, self._folder(job))
 
-    def _touch(self, job: Job, row: Record) -> None:
-        with self._entry(job) as entry:
-            entries.touch(entry, row, self.snapshots.has(row.snapshot))
-
-    def _fail(self, job: Job, failure: Failure, predecessors: Predecessors) -> None:
-        in_a_run = predecessors.stream is not None or (
-            failure.status == GONE.status and self.backlog.has_sound_job(job)
-        )
-        if failure.unsure and not in_a_run:
-            logs.event("skipped", logging.DEBUG, path=job.version.path, reason=failure.reason)
-            return
-        with self._entry(job) as entry:
-            if entries.failed(entry, failure, predecessors.earlier):
-                logs.event(
-                    "recorded", stream=job.place.stream, step=job.place.step, status=failure.status, path=entry.path
-                )
-
-    def _read_and_record(self, job: Job, predecessors: Predecessors) -> None:
-        started, earlier = time.monotonic(), predecessors.earlier
+    def _diff(self, job: Job, predecessors: Predecessors) -> Reading:
+        if is_recorded(job, predecessors.at_path):
+            return None
+        if job.failure:
+            return job.failure
         try:
-            reading = self._examine(job, job.snapshot, predecessors)
-            if earlier and earlier.status in SOUND and earlier.content == reading.content:
-                return self._touch(job, earlier)
-            completes = earlier is not None and _completes(job, earlier, reading, predecessors)
-            others = [base for base in predecessors.bases if earlier is None or base.id != earlier.id]
-            if completes and others != predecessors.bases:
-                predecessors = replace(predecessors, bases=others)
-                reading = self._examine(job, job.snapshot, predecessors)
+            return self._compare(job, job.snapshot, None, predecessors)
         except (Changed, Missing) as error:
-            self.watchers[job.folder].give_back(job)
-            is_lost = isinstance(error, Missing) or (job.place.step is None and not job.snapshot)
-            return self._fail(job, GONE, predecessors) if is_lost and self.watchers[job.folder].watching else None
+            watcher = self.watchers[job.folder]
+            watcher.look_again(job)
+            is_lost = isinstance(error, Missing) or (job.position.step is None and not isinstance(error, Touched))
+            if is_lost and watcher.is_watching:
+                return GONE
+            raise NotTakenYet from error
         except CheckpointError as error:
-            return self._fail(job, Failure.of(error, unsure=isinstance(error, NotWeights)), predecessors)
-        self.on_diff(time.monotonic() - started)
-        outcome = self._outcome(reading, predecessors, completes)
-        with self._entry(job) as entry:
-            # Two daemons may, by mistake, share a site and a folder.
-            if checkpoints.last_at_path(entry.connection, self.site, entry.path) != earlier:
-                return None
-            status, row_id = recording.record(entry, outcome, earlier)
-        step, seconds = reading.step if job.place.step is None else job.place.step, time.monotonic() - started
-        logs.event("recorded", stream=job.place.stream, step=step, status=status, path=entry.path, seconds=seconds)
-        if row_id is not None and job.place.client is None:
-            self._ask_gates(job, row_id, outcome.base)
-        return None
+            return Failure.of(error, unsure=isinstance(error, NotWeights))
 
-    def _compare_late(self, job: Job, predecessors: Predecessors) -> None:
-        row = predecessors.earlier
-        if row is None or row.id != job.redo or row.reason is None or not predecessors.bases:
+    def _compare(self, job: Job, snapshot: str | None, fingerprint: str | None, predecessors: Predecessors) -> Diffed:
+        """Have a reader compare the files. If a snapshot is deleted under it, it starts again on the original."""
+        context, folder, bases = self.context, self._folder(job), predecessors.bases
+
+        def request() -> DiffRequest:
+            new = Target(job.files, folder.read_options(), context.snapshots.files_if_whole(snapshot), fingerprint)
+            old = tuple(context.target_of(folder, row) for row in bases)
+            in_federation = job.position.federation is not None
+            return DiffRequest(new, old, folder.threshold, context.execution, in_federation, predecessors.deltas)
+
+        while True:
+            asked, started = request(), time.monotonic()
+            try:
+                result = context.readers.call(diff, asked, context.reader_timeout(job.files.size))
+            except CheckpointError:
+                if request() == asked:
+                    raise
+                continue
+            base_lost = bool(bases) and result.base_index != 0
+            if not base_lost or request() == asked:
+                self.on_diff(time.monotonic() - started)
+                return Diffed(result, None if result.base_index is None else bases[result.base_index], base_lost)
+
+    def _judge_and_commit(
+        self, tx: JobTransaction, diffed: Diffed, found: Classification, relatives: Relatives, before: Predecessors
+    ) -> None:
+        for bad in found.supersedes:
+            revisions.supersede(tx, bad)
+        judgement = judge_checkpoint(tx, diffed, found, relatives, before.recent)
+        max_layers = self.context.settings.metrics.max_layers
+        row = commit_checkpoint(tx, diffed, found, relatives, before.recent, judgement, max_layers)
+        self.follow_ups.queue(tx, judgement.stream, row, diffed, is_current=found.kind is Kind.NEW)
+
+    def _commit_without_diff(
+        self, tx: JobTransaction, reading: Reading, found: Classification, relatives: Relatives, before: Predecessors
+    ) -> None:
+        for bad in found.supersedes:
+            revisions.supersede(tx, bad)
+        match found.kind, found.row, reading:
+            case Kind.UNCHANGED, row, _ if row:
+                has_snapshot = self.context.snapshots.files_if_whole(row.snapshot) is not None
+                revisions.refresh(tx, row, reading if isinstance(reading, Failure) else None, has_snapshot)
+            case Kind.COMPLETES, row, _ if row:
+                revisions.supersede(tx, row)
+            case Kind.DUPLICATE, row, Diffed(result) if row:
+                duplicates.record_duplicate(tx, result, row, relatives.stream)
+            case Kind.BAD, _, Failure() as failure:
+                losses.record_failure(tx, failure, found.position, before.recent)
+
+    def _compare_awaited(self, job: Job, predecessors: Predecessors) -> None:
+        row = predecessors.at_path
+        if row is None or row.id != job.awaited_by or row.reason is None or not predecessors.bases:
             return
         try:
-            outcome = self._outcome(self._examine(job, row.snapshot, predecessors), predecessors, completes=False)
+            diffed = None if job.failure else self._compare(job, row.snapshot, row.fingerprint, predecessors)
         except CheckpointError:
-            outcome = None
-        with self._entry(job) as entry:
-            if outcome and outcome.base and not job.failure:
-                recording.compared_late(entry, outcome, row)
+            diffed = None
+        with self._transaction(job) as tx:
+            if diffed and diffed.base:
+                awaited.replace_placeholder(tx, diffed, row)
             else:
-                federations.give_up(entry.connection, row.id)
+                federations.give_up(tx.connection, row.id)
 
-    def _target(self, folder: Folder, version: FileSet, snapshot: str | None) -> Target:
-        files = self.snapshots.files(snapshot) if snapshot and self.snapshots.has(snapshot) else None
-        return Target(version, folder.read_options(), files)
+    def _release_snapshots(self, job: Job) -> None:
+        position = job.position
+        if job.snapshot:
+            self.context.snapshots.mark_recorded(job.snapshot)
+        release_snapshots(self.context, position.stream)
+        if position.federation and position.client is None and position.step is not None:
+            number = position.step + self._folder(job).federation.base_offset
+            self.queue_awaiting_clients(job.folder, position.home, number)
 
-    def _targets(self, folder: Folder, rows: Sequence[Record]) -> tuple[Target, ...]:
-        return tuple(self._target(folder, FileSet.from_json(row.version), row.snapshot) for row in rows)
+    @contextmanager
+    def _transaction(self, job: Job) -> Iterator[JobTransaction]:
+        context = self.context
+        with context.database.writing() as connection:
+            tx = JobTransaction(connection, context.site, self._folder(job), job, context.clock())
+            self.history.require_not_rewound(connection)
+            yield tx
+            newest = checkpoints.last_recorded(connection)
+        self.history.note_committed(newest)
+        self.follow_ups.wake(tx.queued)
+        log_findings(job.position.stream, tx.raised)
+        for name in tx.changed_streams:
+            release_snapshots(context, name)
 
-    def timeout(self, job: Job) -> float:
-        rate = min(self.execution.bytes_per_second or _SLOWEST_DISK, _SLOWEST_DISK)
-        probe = self.watchers[job.folder].folder.probe
-        return (
-            (probe.timeout_seconds if probe else 0) + self.settings.reader_timeout_seconds + 2 * job.version.size / rate
-        )
+    def _folder(self, job: Job) -> Folder:
+        return self.context.folder_of(job.folder, job.files.folder)
 
-    def _examine(self, job: Job, snapshot: str | None, predecessors: Predecessors) -> DiffResult:
-        folder = self.watchers[job.folder].folder
-        new, bases = self._target(folder, job.version, snapshot), self._targets(folder, predecessors.bases)
-        request = Request(
-            new, bases, folder.threshold, self.execution, job.place.federation is not None, predecessors.deltas
-        )
-        return self.readers.call(examine, request, self.timeout(job))
-
-    def _outcome(self, reading: DiffResult, predecessors: Predecessors, completes: bool) -> Outcome:
-        base = None if reading.base is None else predecessors.bases[reading.base]
-        lost = bool(predecessors.bases) and reading.base != 0
-        tensor_ids = self.tensor_ids.of(reading.comparison.diffs)
-        return Outcome(reading, base, lost, completes, tensor_ids, self.settings.metrics.max_layers)
-
-    def _ask_gates(self, job: Job, row_id: int, base: Record | None) -> None:
-        folder = self.watchers[job.folder].folder
-        locally = replace(self.execution, executor=None)  # a scheduler that goes away must not fail a checkpoint
-        asked = {"check": folder.check, "verify": folder.verify, "probe": folder.probe if base else None}
-        for name, settings in asked.items():
-            if settings is None:
-                continue
-            old = self._targets(folder, [base])[0] if base else None
-            question = gates.Question(settings, self._target(folder, job.version, job.snapshot), old, locally)
-            verdict = gates.answer(partial(self.readers.call, gates.ask, question, self.timeout(job)))
-            with self._entry(job) as entry:
-                if not self.backlog.closed and (row := checkpoints.by_id(entry.connection, row_id)):
-                    gates.record(entry, row, name, verdict)
+    def _run_is_starting(self, job: Job, reading: Reading) -> bool:
+        return isinstance(reading, Failure) and reading.unsure and self.backlog.has_sound_job(job)
 
 
-def _completes(job: Job, earlier: Record, reading: DiffResult, predecessors: Predecessors) -> bool:
-    """Whether this is the finished form of a file that was recorded with zeros where its data was to come."""
-    if not (earlier.status == checkpoints.OK and earlier.hollow and earlier.size_bytes == job.version.size):
-        return False
-    if job.place.step is not None:
-        return True
-    if reading.step not in (None, earlier.step):
-        return False
-    if reading.base is None or predecessors.bases[reading.base].id != earlier.id:
-        return True
-    # The next version of an overwritten file changes everything; a completion leaves what was written alone.
-    return sum(bool(diff.max_abs_diff and diff.old_norm) for diff in reading.comparison.diffs) <= 1
+def _is_current(predecessors: Predecessors, relatives: Relatives) -> bool:
+    """False if the rows changed during the diff: by a restore, or by a second daemon on the same site and folder."""
+    before, now = predecessors.at_path, relatives.at_path
+    same_row = (before and (before.id, before.status)) == (now and (now.id, now.status))
+    return same_row and (predecessors.stream is None or relatives.stream is not None)
+
+
+def _log(job: Job, reading: Reading, found: Classification, seconds: float) -> None:
+    stream, step, path = job.position.stream, job.position.step, job.files.path
+    if isinstance(reading, Failure) and found.kind is Kind.BAD:
+        logs.event("recorded", stream=stream, step=step, status=reading.status, path=path)
+    elif isinstance(reading, Failure) and found.kind is Kind.IGNORED:
+        logs.event("skipped", logging.DEBUG, path=path, reason=reading.reason)
+    elif isinstance(reading, Diffed) and found.kind is not Kind.UNCHANGED:
+        status = Status.DUPLICATE if found.kind is Kind.DUPLICATE else Status.OK
+        step = reading.result.step if step is None else step
+        logs.event("recorded", stream=stream, step=step, status=status, path=path, seconds=seconds)

@@ -3,13 +3,13 @@
 Only stored norms and sketches are used, so any site can judge, and backfill comes to the same as live watching.
 """
 
-import time
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 from sqlalchemy import Connection
 
 from monitor.config.settings import Folder
+from monitor.daemon.record.findings import FindingLocation, raise_findings
 from monitor.diff.sketch import Update
 from monitor.rules.federation.aggregation import fit_step
 from monitor.rules.federation.judge import judge_round, judge_straggler
@@ -20,19 +20,21 @@ from monitor.rules.problem import Problem
 from monitor.store import federations, findings, streams
 from monitor.store.database import Record
 from monitor.store.federations import GLOBAL, JUDGED, READY
-from monitor.store.findings import FindingLocation
+from monitor.store.rows import FindingRow, StreamRow
+from monitor.store.schema import finding
+from monitor.store.states import Resolution
 
 _GRACE, _GRACE_ACROSS_SITES = 2.0, 30.0
 
 
 def next_due(
-    connection: Connection, local: Record, folder: Folder, unrecorded: int | None, now_or_never: bool
+    connection: Connection, local: Record, folder: Folder, unrecorded: int | None, now_or_never: bool, now: float
 ) -> int | None:
     """The round to judge next. `local` is one of the federation's streams here; `unrecorded` its first queued round."""
     pending = federations.unjudged_rounds(connection, local.federation_id)
     if not pending or (unrecorded is not None and unrecorded <= pending[0].round):
         return None
-    settings, first, now = folder.federation, pending[0], time.time()
+    settings, first = folder.federation, pending[0]
     grace = settings.grace_seconds
     if grace is None:
         grace = _GRACE_ACROSS_SITES if settings.name else _GRACE
@@ -49,6 +51,7 @@ class _Round:
     local: Record
     folder: Folder
     number: int
+    now: float
     rows: Mapping[str, Record]
     """The clients' updates."""
 
@@ -61,7 +64,9 @@ class _Round:
         return float(max(row.occurred_at for row in self.rows.values()))
 
 
-def judge(connection: Connection, local: Record, folder: Folder, number: int) -> list[tuple[str, Problem]]:
+def judge(
+    connection: Connection, local: Record, folder: Folder, number: int, now: float
+) -> list[tuple[str, FindingRow]]:
     """Judge a round, or what has come late to one. Returns the new findings with their streams."""
     federation = federations.locked(connection, local.federation_id)
     rows = federations.updates(connection, federation.id, number)
@@ -70,7 +75,7 @@ def judge(connection: Connection, local: Record, folder: Folder, number: int) ->
     federations.change_updates(connection, federation.id, number, {client: {"state": JUDGED} for client in fresh})
     if not (fresh and clients):
         return []
-    this = _Round(connection, local, folder, number, clients)
+    this = _Round(connection, local, folder, number, now, clients)
     result = number - folder.federation.base_offset + 1
     steps = [federations.updates(connection, federation.id, n, GLOBAL).get(GLOBAL) for n in (result, result - 1)]
     given = RoundInput(number, {client: _update(row) for client, row in clients.items()}, *map(_update, steps))
@@ -96,7 +101,7 @@ def judge(connection: Connection, local: Record, folder: Folder, number: int) ->
         )
     flagged = sum(bool(row.flags) for row in federations.updates(connection, federation.id, number).values())
     values = {"federation_id": federation.id, "round": number, "stream_id": _stream_of(this, None, steps[0]).id}
-    federations.put_round(connection, values | asdict(statistics) | {"flagged": flagged, "judged_at": time.time()})
+    federations.put_round(connection, values | asdict(statistics) | {"flagged": flagged, "judged_at": now})
     return raised
 
 
@@ -104,27 +109,27 @@ def _update(row: Record | None) -> Update | None:
     return Update.from_bytes(row.sketch) if row and row.sketch else None
 
 
-def _stream_of(this: _Round, client: str | None, row: Record | None) -> Record:
+def _stream_of(this: _Round, client: str | None, row: Record | None) -> StreamRow:
     """Where a finding goes. That of an absent client stays at this site, since its own may be what is down."""
     if row:
         return streams.by_id(this.connection, row.stream_id)
     local = this.local
     name = f"{local.home}/global" if client is None else f"{local.home}/clients/{client}"
-    columns = {key: getattr(local, key) for key in ("folder", "home", "standing", "federation_id")}
-    stream = streams.create(this.connection, local.site, name, client=client, **columns)
+    new = StreamRow(local.site, name, local.folder, local.home, local.standing, local.federation_id, client)
+    stream = streams.create(this.connection, new)
     # It has no new file to keep it from counting as finished, so the round does that.
     silence = this.folder.finished_after_hours * 3600
     quiet_at = max(this.occurred_at + silence, stream.quiet_at or 0)
-    streams.change(this.connection, stream.id, quiet_at=quiet_at, shown_until=max(quiet_at, time.time() + silence))
+    streams.save(this.connection, replace(stream, quiet_at=quiet_at, shown_until=max(quiet_at, this.now + silence)))
     return stream
 
 
-def _apply(this: _Round, verdict: Verdict, step: Record | None) -> list[tuple[str, Problem]]:
+def _apply(this: _Round, verdict: Verdict, step: Record | None) -> list[tuple[str, FindingRow]]:
     connection, rules = this.connection, this.folder.rules
     known = federations.holding_findings(connection, this.federation_id)
     # A late file says nothing of the rounds after its own.
     passed = [row for row in known if (row.client, row.rule) in verdict.clean and row.step <= this.number]
-    findings.close(connection, passed, "passed")
+    findings.close(connection, [row.id for row in passed], Resolution.PASSED, this.now)
     flags: dict[str | None, list[str]] = {client: [] for client in verdict.clients}
     raised = []
     for client, rule, text in verdict.findings:
@@ -135,8 +140,11 @@ def _apply(this: _Round, verdict: Verdict, step: Record | None) -> list[tuple[st
         stream = _stream_of(this, client, row)
         where = f"Round {this.number}" if client is None else f"Client {client}, round {this.number}"
         at = FindingLocation(stream.id, row.checkpoint_id if row else None, this.number, this.occurred_at)
-        mine = [each for each in known if each.client == client]
-        new = findings.raise_new(connection, at, [Problem(rule, f"{where}: {text}.")], mine, rules)
+        mine = findings.ROWS.all(
+            connection,
+            findings.ROWS.select.where(finding.c.id.in_([each.id for each in known if each.client == client])),
+        )
+        new = raise_findings(connection, at, [Problem(rule, f"{where}: {text}.")], mine, rules, this.now)
         raised += [(stream.name, problem) for problem in new]
     changes = {
         client: asdict(statistics) | {"flags": ",".join([*_own_flags(this.rows[client]), *flags[client]]) or None}

@@ -1,28 +1,40 @@
 """What a federation's checkpoint adds to its round: the norm and the sketch of its update."""
 
-import time
 from collections.abc import Sequence
 
 from monitor.daemon.reading import DiffResult
-from monitor.daemon.record.entries import JobTransaction
+from monitor.daemon.record.transaction import JobTransaction
 from monitor.diff.results import DiffKind
 from monitor.rules.problem import Problem
 from monitor.store import federations
-from monitor.store.database import Record
 from monitor.store.federations import AWAITING, GLOBAL, READY
+from monitor.store.rows import CheckpointRow, StreamRow
+
+
+def attributable(
+    tx: JobTransaction,
+    result: DiffResult,
+    base: CheckpointRow | None,
+    stream: StreamRow,
+    number: int,
+    problems: list[Problem],
+) -> list[Problem]:
+    """The problems that this checkpoint of a federation is itself to blame for."""
+    return problems
 
 
 def store(
     entry: JobTransaction,
     reading: DiffResult,
-    base: Record | None,
-    stream: Record,
+    base: CheckpointRow | None,
+    stream: StreamRow,
     row_id: int,
     number: int,
     problems: Sequence[Problem],
 ) -> None:
+    assert stream.federation_id is not None
     connection, update = entry.connection, reading.comparison.update
-    if any(diff.kind == DiffKind.SHAPE_CHANGED for diff in reading.comparison.diffs):
+    if reading.comparison.diffs.is_kind(DiffKind.SHAPE_CHANGED).any():
         update = None
     if stream.client is None:
         update = update if base and base.step == number - 1 else None
@@ -41,7 +53,7 @@ def store(
         "stream_id": stream.id,
         "checkpoint_id": row_id,
         "state": AWAITING if awaits else READY,
-        "recorded_at": time.time(),
+        "recorded_at": entry.now,
         "occurred_at": entry.job.occurred_at,
         "flags": ",".join(problem.rule for problem in problems if stream.client is not None) or None,
         "norm": update.norm if update else None,

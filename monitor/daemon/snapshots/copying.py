@@ -2,50 +2,50 @@
 
 import fcntl
 import os
+import shutil
+from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 from monitor.errors import Changed, from_os_error
 from monitor.naming.file_set import FileStat, file_stat
 from monitor.storage.files import Pace, open_regular
 
 _FICLONE = 0x40049409
-_BLOCK = 8 << 20
+_BLOCK = 1 << 20
 
 
 def copy(source: Path, target: Path, expected: FileStat, pace: Pace) -> None:
-    """A reflink where there are any; never a hard link, which would change with an overwrite.
+    """Copy a file, as a reflink where the file system has them. A hard link would change with an overwrite.
 
     Trouble with the source raises CheckpointError, and with the target OSError.
     """
     target.parent.mkdir(parents=True, exist_ok=True)
-    with os.fdopen(open_regular(source), "rb", 0) as original, target.open("wb", 0) as duplicate:
+    with os.fdopen(open_regular(source), "rb", 0) as original, target.open("wb") as duplicate:
         try:
             fcntl.ioctl(duplicate, _FICLONE, original.fileno())
         except OSError:
-            _send(source, original.fileno(), duplicate.fileno(), expected.size, pace)
-        # By descriptor and without the change time, so that a deletion during the copy does not spoil it.
-        if file_stat(expected.name, os.fstat(original.fileno()))[:3] != expected[:3]:
-            raise Changed(source)
+            shutil.copyfileobj(_PacedSource(source, original, pace), duplicate, _BLOCK)
+        status = os.fstat(original.fileno())
+    # A deletion during the copy sets the change time, and does not spoil the copy.
+    found = file_stat(expected.name, status)
+    if not (found == expected if status.st_nlink else found.has_same_bytes(expected)):
+        raise Changed(source)
+    os.utime(target, ns=(expected.modified_ns, expected.modified_ns))
 
 
-def _send(source: Path, original: int, duplicate: int, size: int, pace: Pace) -> None:
-    if size:
-        os.posix_fallocate(duplicate, 0, size)  # quicker, and a full disk shows before any copying
-    done = 0
-    while done < size:
+@dataclass(frozen=True, slots=True)
+class _PacedSource:
+    """Keeps to `read_rate`, and tells the source's errors from the target's."""
+
+    path: Path
+    file: BinaryIO
+    pace: Pace
+
+    def read(self, size: int = -1, /) -> bytes:
         try:
-            sent = os.sendfile(duplicate, original, done, min(_BLOCK, size - done))
-        except OSError:
-            _require_readable(source, original, done)  # sendfile does not say which side failed
-            raise
-        if not sent:
-            raise Changed(source)
-        done += sent
-        pace.spend(sent)
-
-
-def _require_readable(source: Path, original: int, offset: int) -> None:
-    try:
-        os.pread(original, _BLOCK, offset)
-    except OSError as error:
-        raise from_os_error(source, error) from error
+            block = self.file.read(size)
+        except OSError as error:
+            raise from_os_error(self.path, error) from error
+        self.pace.spend(len(block))
+        return block

@@ -1,149 +1,198 @@
-"""Private, immutable copies of checkpoints.
+"""The snapshots in the state folder: taking, finding and releasing them, within the room that they may use."""
 
-A snapshot is a folder with `files/` and a manifest, which is written last. The manifest's name says whether the
-checkpoint is in the database yet, so that after a crash nothing is lost and nothing is recorded twice.
-"""
-
-import json
+import logging
 import shutil
 import threading
 import time
-from collections.abc import Collection, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from uuid import uuid4
 
 from monitor.config.settings import SnapshotSettings
+from monitor.daemon.job import Job
+from monitor.daemon.snapshots import manifest as manifests
 from monitor.daemon.snapshots.copying import copy
-from monitor.daemon.watch.system import has_holes
+from monitor.daemon.snapshots.manifest import PENDING, RECORDED, Manifest, files_of
+from monitor.daemon.watch.system import hole_bytes
+from monitor.errors import raise_if_out_of_resources
 from monitor.naming.file_set import FileStat
 from monitor.storage.files import Pace
+from monitor.util import logs
 from monitor.util.text import size_text
 
-_PENDING, _RECORDED = "pending.json", "recorded.json"
+_LARGEST_RESERVE = 10 << 30
 
 
 class NoRoom(Exception):
-    pass
+    """A snapshot would go past the budget or into the reserve, or the state folder refuses it."""
 
 
-@dataclass(slots=True)
-class _Held:
-    stream: str
-    size: int
-    taken_at: float
-    recorded: bool = False
+class SnapshotStore:
+    """A snapshot is named by a token, which sorts by age. All methods may be called from any thread."""
 
-
-def _boot() -> str:
-    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-
-
-class Snapshots:
-    def __init__(self, folder: Path, settings: SnapshotSettings, bytes_per_second: float | None) -> None:
-        self._folder, self._settings, self.bytes_per_second = folder, settings, bytes_per_second
+    def __init__(
+        self, folder: Path, settings: SnapshotSettings, bytes_per_second: float | None, clock: Callable[[], float]
+    ) -> None:
+        self._folder, self._settings, self._clock, self.bytes_per_second = folder, settings, clock, bytes_per_second
         self._lock = threading.Lock()
-        self._held: dict[str, _Held] = {}
+        self._manifests: dict[str, Manifest] = {}
+        self._sizes: dict[str, int] = {}
+        self._recorded: defaultdict[str, set[str]] = defaultdict(set)
+        """Tokens by stream."""
         self._unwritten = 0
-        self._boot = _boot()
-        folder.mkdir(mode=0o700, exist_ok=True)  # the copies must not show weights that the originals hide
+        self._boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        self.size, self.keep_last = 0, settings.keep_last
+        self._make_folder()
 
-    def recover(self) -> list[tuple[str, str]]:
-        """Remove what a crash left half made. Returns each unrecorded snapshot's token and job, oldest first."""
-        pending = []
-        for place in sorted(self._folder.iterdir()):
-            recorded = (place / _RECORDED).exists()
-            try:
-                manifest = json.loads((place / (_RECORDED if recorded else _PENDING)).read_bytes())
-            except (OSError, ValueError):
-                manifest = None
-            if manifest is None or not (manifest["boot"] == self._boot or _survived(place / "files", manifest["size"])):
-                shutil.rmtree(place, ignore_errors=True)
-                continue
-            self._held[place.name] = _Held(manifest["stream"], manifest["size"], manifest["taken_at"], recorded)
-            pending += [] if recorded else [(place.name, manifest["job"])]
-        return pending
+    def recover(self) -> None:
+        """Take over the last run's snapshots, and remove those that a crash or a power cut has spoilt."""
+        for path in sorted(self._folder.iterdir()):
+            manifest = manifests.read(path)
+            if manifest and (manifest.boot == self._boot or not _lost_data(path, manifest)):
+                self._add(path.name, manifest, sum(manifests.sizes_in(files_of(path)).values()))
+            else:
+                shutil.rmtree(path, ignore_errors=True)
 
-    def take(self, folder: str, parts: Sequence[FileStat], stream: str, job: str) -> str:
-        """Copy the parts as they were stamped. Raises NoRoom, or a CheckpointError if they changed or went."""
-        token, held = f"{time.time_ns():020d}-{uuid4().hex[:8]}", _Held(stream, sum(p.size for p in parts), time.time())
-        with self._lock:
-            if held.size > (room := self._room()):
-                raise NoRoom(f"it needs {size_text(held.size)}, and snapshots may take {size_text(max(room, 0))} more")
-            self._held[token] = held
-            self._unwritten += held.size
+    def take(self, job: Job, parts: Sequence[FileStat]) -> Job:
+        """Copy these files of the job's folder. Raises NoRoom, or a CheckpointError if they changed or went."""
+        token, size = f"{time.time_ns():020d}-{uuid4().hex[:8]}", sum(part.size for part in parts)
+        job, path, pace = replace(job, snapshot=token), self._folder / token, Pace(self.bytes_per_second)
+        manifest = Manifest(job, {part.name: part.size for part in parts}, self._clock(), self._boot)
         try:
-            pace = Pace(self.bytes_per_second)
-            for part in parts:
-                copy(Path(folder, part.name), self.files(token) / part.name, part, pace)
-            manifest = {"boot": self._boot, "stream": stream, "size": held.size, "taken_at": held.taken_at, "job": job}
-            (self._folder / token / _PENDING).write_text(json.dumps(manifest))
-        except BaseException as error:
-            self.release(token)
-            if isinstance(error, OSError):
-                raise NoRoom(f"the state folder refuses it: {error.strerror}") from error
+            with self._room_for(size):
+                self._make_folder()
+                for part in parts:
+                    copy(Path(job.files.folder, part.name), files_of(path) / part.name, part, pace)
+                manifests.write(path, manifest)
+                self._add(token, manifest, size)
+        except BaseException:
+            shutil.rmtree(path, ignore_errors=True)
             raise
+        return job
+
+    def add_file(self, token: str, source: Path, part: FileStat) -> None:
+        """Copy one more file into a snapshot, in place of an earlier copy. Raises as `take` does."""
+        draft, target = self._folder / token / "draft", files_of(self._folder / token) / part.name
+        try:
+            with self._room_for(part.size):
+                copy(source, draft, part, Pace(self.bytes_per_second))
+                growth = part.size - (target.stat().st_size if target.exists() else 0)
+                target.parent.mkdir(parents=True, exist_ok=True)
+                draft.replace(target)
+                with self._lock:
+                    if token in self._sizes:
+                        self._sizes[token] += growth
+                        self.size += growth
         finally:
-            with self._lock:
-                self._unwritten -= held.size
-        return token
+            draft.unlink(missing_ok=True)
+            if token not in self._manifests:  # released meanwhile
+                self.release(token)
 
-    def files(self, token: str) -> Path:
-        return self._folder / token / "files"
+    def files_if_whole(self, token: str | None) -> Path | None:
+        """The folder with a snapshot's files. One that someone has deleted or damaged is released."""
+        if token is None or (manifest := self._manifests.get(token)) is None:
+            return None
+        if manifests.is_whole(self._folder / token, manifest):
+            return files_of(self._folder / token)
+        if token in self._manifests:
+            logs.event("snapshot_lost", logging.WARNING, path=manifest.job.files.path)
+        self.release(token)
+        return None
 
-    def has(self, token: str | None) -> bool:
-        return token in self._held
-
-    def mark_recorded(self, token: str) -> None:
-        self._held[token].recorded = True
-        with suppress(FileNotFoundError):
-            (self._folder / token / _PENDING).rename(self._folder / token / _RECORDED)
-
-    def recorded(self, stream: str | None = None) -> dict[str, str]:
-        """The stream of each recorded snapshot."""
+    def all(self) -> dict[str, Manifest]:
+        """The snapshots by token, the oldest first."""
         with self._lock:
-            return {token: h.stream for token, h in self._held.items() if h.recorded and stream in (None, h.stream)}
+            return dict(sorted(self._manifests.items()))
 
-    def keep_only(self, stream: str, needed: Collection[str | None]) -> None:
-        for token in self.recorded(stream).keys() - set(needed):
-            self.release(token)
+    def recorded(self, stream: str) -> set[str]:
+        with self._lock:
+            return set(self._recorded.get(stream, ()))
+
+    def recorded_counts(self) -> dict[str, int]:
+        with self._lock:
+            return {stream: len(tokens) for stream, tokens in self._recorded.items()}
+
+    def mark_recorded(self, token: str, recorded: bool = True) -> None:
+        with self._lock:
+            if (manifest := self._manifests.get(token)) is None:
+                return
+            self._index(token, replace(manifest, recorded=recorded))
+        old, new = (PENDING, RECORDED) if recorded else (RECORDED, PENDING)
+        with suppress(OSError):  # a pending snapshot that has a row is recognised at the next start
+            (self._folder / token / old).rename(self._folder / token / new)
+
+    def replace_job(self, token: str, job: Job) -> None:
+        with self._lock:
+            manifest = replace(self._manifests[token], job=job)
+            self._index(token, manifest)
+        manifests.write(self._folder / token, manifest)
 
     def release(self, token: str) -> None:
         with self._lock:
-            self._held.pop(token, None)
-        for manifest in (_PENDING, _RECORDED):
+            self._index(token, None)
+            self.size -= self._sizes.pop(token, 0)
+        for name in (PENDING, RECORDED):
             with suppress(OSError):
-                (self._folder / token / manifest).unlink()
+                (self._folder / token / name).unlink()
         shutil.rmtree(self._folder / token, ignore_errors=True)
 
-    def expire(self) -> None:
-        oldest = time.time() - self._settings.keep_days * 86_400
-        with self._lock:
-            expired = [token for token, held in self._held.items() if held.recorded and held.taken_at < oldest]
-        for token in expired:
-            self.release(token)
+    def is_on_disk_of(self, path: Path) -> bool:
+        return path.parent.stat().st_dev == self._folder.parent.stat().st_dev
 
-    @property
-    def size(self) -> int:
-        with self._lock:
-            return sum(held.size for held in self._held.values())
+    def _free_beyond_reserve(self) -> int:
+        """The disk's free bytes less `min_free`. It is negative once something else has eaten into the reserve."""
+        disk, wanted = shutil.disk_usage(self._folder.parent), self._settings.min_free
+        return disk.free - (min(disk.total // 20, _LARGEST_RESERVE) if wanted is None else wanted)
 
     @property
     def room(self) -> int:
+        """How many more bytes snapshots may take."""
+        room, budget = self._free_beyond_reserve(), self._settings.budget
+        return max((room if budget is None else min(room, budget - self.size)) - self._unwritten, 0)
+
+    @contextmanager
+    def _room_for(self, size: int) -> Iterator[None]:
+        try:
+            with self._lock:
+                if size > (room := self.room):
+                    raise NoRoom(f"it needs {size_text(size)}, and snapshots may take {size_text(room)} more")
+                self._unwritten += size
+            try:
+                yield
+            finally:
+                with self._lock:
+                    self._unwritten -= size
+        except OSError as error:
+            raise_if_out_of_resources(error)
+            raise NoRoom(f"the state folder refuses it: {error.strerror}") from error
+
+    def _make_folder(self) -> None:
+        self._folder.mkdir(mode=0o700, exist_ok=True)  # the copies must not show weights that the originals hide
+
+    def _add(self, token: str, manifest: Manifest, size: int) -> None:
         with self._lock:
-            return max(self._room(), 0)
+            self._index(token, manifest)
+            self._sizes[token] = size
+            self.size += size
 
-    def _room(self) -> int:
-        disk, settings = shutil.disk_usage(self._folder), self._settings
-        reserve = min(disk.total // 20, 10 << 30) if settings.min_free is None else settings.min_free
-        room = disk.free - reserve - self._unwritten
-        if settings.budget is None:
-            return room
-        return min(room, settings.budget - sum(held.size for held in self._held.values()))
+    def _index(self, token: str, manifest: Manifest | None) -> None:
+        """Replace or remove a snapshot's entries. The caller holds the lock."""
+        if old := self._manifests.get(token):
+            tokens = self._recorded[old.job.position.stream]
+            tokens.discard(token)
+            if not tokens:
+                del self._recorded[old.job.position.stream]
+        if manifest is None:
+            self._manifests.pop(token, None)
+            return
+        self._manifests[token] = manifest
+        if manifest.recorded:
+            self._recorded[manifest.job.position.stream].add(token)
 
 
-def _survived(files: Path, size: int) -> bool:
-    """Copies are not flushed, as most go within minutes. What a power cut takes shows as a short file or a hole."""
-    paths = [path for path in files.rglob("*") if path.is_file()]
-    return sum(path.stat().st_size for path in paths) == size and not any(has_holes(str(path)) for path in paths)
+def _lost_data(snapshot: Path, manifest: Manifest) -> bool:
+    """Whether a power cut has left holes that the original lacked. Copies are not flushed, as most go in minutes."""
+    return sum(hole_bytes(str(files_of(snapshot) / name)) for name in manifest.parts) > manifest.job.hole_bytes

@@ -1,11 +1,10 @@
-"""When a checkpoint's writer can be taken to have finished."""
+"""When a checkpoint's writer can be taken to have finished. These functions are pure."""
 
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from monitor.daemon.watch.events import Note
-from monitor.naming.file_set import FileSet
+from monitor.daemon.watch.events import FileActivity
+from monitor.naming.file_set import FileSet, FileStat
 from monitor.naming.scan import Candidate
 
 _AFTER_CLOSE = 0.1
@@ -15,56 +14,71 @@ _SECOND = 10**9
 
 
 @dataclass(frozen=True, slots=True)
-class Patience:
-    """Seconds of rest that are asked for."""
+class RestTimes:
+    """For how many seconds a checkpoint must stay unchanged before it is taken."""
 
     quiet: float
-    doubtful: float
+    """Where nothing is known of its writer."""
+    incomplete: float
     open_write: float
 
 
 @dataclass(slots=True)
 class Waiting:
-    """A version that a scan has found and that has not been taken. Times are monotonic."""
+    """A checkpoint that a scan has found and that has not been taken. Times are monotonic."""
 
     candidate: Candidate
     first_seen: float
-    since: float
-    """When it was last seen to change."""
+    changed_at: float
+    """When a scan last found it changed."""
     at_start: bool = False
     copy: bool = True
+    """It needs a snapshot. Old checkpoints are read in place."""
+    has_companions: bool = False
     half_replaced: bool = False
-    doubtful: bool = False
-    """Its structure is invalid or it has holes, as an unfinished file would."""
+    incomplete: bool = False
+    """It looks as an unfinished checkpoint would: its structure is invalid, or it lacks ranks."""
     closed: bool = False
-    """It is one file, and we heard its writer leave it invalid."""
-    look_again: float = 0
+    """It is one file, and an event said that its writer left it invalid."""
+    look_again_at: float = 0
 
 
-def rest(waiting: Waiting, notes: Sequence[Note | None], same_clock: bool) -> float:
-    """For how long nothing has happened to it."""
-    now = time.monotonic()
-    rested = now - waiting.since
-    if same_clock:
-        rested = max(rested, time.time() - waiting.candidate.version.changed_at)
-    return min([rested, *(now - note.at for note in notes if note)])
+def rested(waiting: Waiting, activity: Sequence[FileActivity | None], now: float, file_clock: float | None) -> float:
+    """For how long nothing has happened to it. `file_clock` is the time by its files' clock, if we share that."""
+    seconds = now - waiting.changed_at
+    if file_clock is not None:
+        seconds = max(seconds, file_clock - waiting.candidate.version.changed_at)
+    return min([seconds, *(now - each.at for each in activity if each)])
 
 
-def rest_needed(waiting: Waiting, notes: Sequence[Note | None], patience: Patience) -> float:
-    if waiting.half_replaced or any(note and note.writing for note in notes):
-        return patience.open_write
-    if waiting.doubtful:
-        return min(patience.doubtful, _AFTER_INVALID_CLOSE) if waiting.closed else patience.doubtful
-    if any(notes):
-        return min(patience.quiet, _AFTER_CLOSE if len(notes) == 1 else _AFTER_LAST_PART)
-    return patience.quiet
+def rest_needed(waiting: Waiting, activity: Sequence[FileActivity | None], times: RestTimes) -> float:
+    if waiting.half_replaced or any(each and each.writing for each in activity):
+        return times.open_write
+    if waiting.incomplete:
+        return min(times.incomplete, _AFTER_INVALID_CLOSE) if waiting.closed else times.incomplete
+    if any(activity):
+        return min(times.quiet, _AFTER_CLOSE if len(activity) == 1 else _AFTER_LAST_PART)
+    return times.quiet
 
 
-def is_half_replaced(version: FileSet, saved_before: bool) -> bool:
-    """Whether a second save is under way beneath the first one's index, which writers replace last."""
-    index = next((item for item in version.stats if item.name == version.entry), None)
-    parts = [item.modified_ns for item in version.stats if item is not index]
-    if index is None or len(parts) < 2 or not index.name.lower().endswith((".json", ".metadata")):
+def is_half_replaced(files: FileSet, taken_at: float | None) -> bool:
+    """Whether the parts of two saves lie side by side. `taken_at` is when the last one at this path was complete."""
+    index = next((item for item in files.stats if _is_index(item, files)), None)
+    parts = [item for item in files.stats if item is not index]
+    if len(parts) < 2:
         return False
-    # A copy made file by file has its index among its shards too, but all within moments.
-    return min(parts) <= index.modified_ns < max(parts) - (0 if saved_before else _SECOND)
+    if taken_at is not None:
+        # Change times cannot be set, so they also show a copy that keeps its source's older modification times.
+        is_new = [item.changed_ns / _SECOND > taken_at for item in parts]
+        index_came_last = index is not None and index.changed_ns >= max(item.changed_ns for item in parts)
+        if any(is_new) and not all(is_new) and not index_came_last:
+            return True
+    if index is None:
+        return False
+    # Writers replace the index last. A copy made file by file has it among the shards too, but all within moments.
+    modified = [item.modified_ns for item in parts]
+    return min(modified) <= index.modified_ns < max(modified) - (_SECOND if taken_at is None else 0)
+
+
+def _is_index(item: FileStat, files: FileSet) -> bool:
+    return item.name == files.entry and item.name.lower().endswith((".json", ".metadata"))

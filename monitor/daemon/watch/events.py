@@ -12,6 +12,7 @@ from watchdog import events
 from watchdog.observers import Observer
 from watchdog.observers.api import BaseObserver
 
+from monitor.daemon.watch.observer import PruningObserver
 from monitor.formats.layout import may_be_part
 from monitor.util import logs
 
@@ -31,8 +32,8 @@ _TIME_TO_START = 1.0
 
 
 @dataclass(slots=True)
-class Note:
-    """What was heard of one file."""
+class FileActivity:
+    """What the events say of one file. `at` is the monotonic time of the last."""
 
     at: float
     writing: bool = False
@@ -42,6 +43,8 @@ class Note:
 
 @dataclass(slots=True)
 class Changes:
+    """What the events since the last scan ask to be looked at."""
+
     folders: set[str] = field(default_factory=set)
     trees: set[str] = field(default_factory=set)
     """Folders that came or went whole."""
@@ -49,10 +52,15 @@ class Changes:
     renamed: set[str] = field(default_factory=set)
     """Files that moved on to another name."""
     moved_trees: set[str] = field(default_factory=set)
+    created_trees: set[str] = field(default_factory=set)
+    events_lost: bool = False
 
 
-def _retire(observer: BaseObserver) -> None:
-    """The watches go now and the rest later: stopped before its first read, watchdog leaks its inotify instance."""
+def _stop_observer(observer: BaseObserver) -> None:
+    """Remove the watches, and stop the observer a little later.
+
+    watchdog leaks its inotify instance when it is stopped before its first read.
+    """
     observer.unschedule_all()
     later = threading.Timer(_TIME_TO_START, observer.stop)
     later.daemon = True
@@ -60,24 +68,37 @@ def _retire(observer: BaseObserver) -> None:
 
 
 class Listener(events.FileSystemEventHandler):
-    def __init__(self, root: Path, wake: Callable[[], None], ignored: Path, is_named: Callable[[str], bool]) -> None:
-        self._is_named = is_named
+    """`is_named` picks files by a pattern, whatever their extension. Only folders that are `is_scanned` get a watch."""
+
+    def __init__(
+        self,
+        root: Path,
+        wake: Callable[[], None],
+        ignored: Path,
+        is_named: Callable[[str], bool],
+        is_scanned: Callable[[str], bool] = lambda path: True,
+    ) -> None:
+        self._is_named, self._is_scanned = is_named, is_scanned
         self._real_root = str(root)
         self._root, self._wake, self._ignored = str(root), wake, f"{ignored}/"
         self._lock = threading.Lock()
-        self._notes: dict[str, Note] = {}
+        self._activity: dict[str, FileActivity] = {}
         self._changes = Changes()
         self._observer: BaseObserver | None = None
 
     @property
     def listening(self) -> bool:
-        return self._observer is not None and any(emitter.is_alive() for emitter in self._observer.emitters)
+        return (
+            self._observer is not None
+            and self._observer.is_alive()
+            and any(each.is_alive() for each in self._observer.emitters)
+        )
 
     def start(self) -> None:
         """Raises OSError where the system has no watches left."""
         self.stop()
         self._real_root = os.path.realpath(self._root)  # a watch on a link would hear only of the link
-        self._observer = Observer()
+        self._observer = PruningObserver(self._is_watched)
         try:
             self._observer.start()
             self._observer.schedule(self, self._real_root, recursive=True, event_filter=_WANTED)
@@ -86,7 +107,7 @@ class Listener(events.FileSystemEventHandler):
             raise
 
     def has_watches_left(self) -> bool:
-        """watchdog goes on in silence when a new folder gets no watch, so this asks for one more."""
+        """Whether the system grants one more watch. watchdog does not say when a new folder gets none."""
         probe = Observer()
         try:
             probe.start()
@@ -94,37 +115,37 @@ class Listener(events.FileSystemEventHandler):
         except OSError:
             return False
         finally:
-            _retire(probe)
+            _stop_observer(probe)
         return True
 
     def stop(self) -> None:
         if self._observer:
-            _retire(self._observer)
+            _stop_observer(self._observer)
         self._observer = None
         with self._lock:
-            self._notes.clear()
+            self._activity.clear()
 
     def take_changes(self) -> Changes:
         with self._lock:
             changes, self._changes = self._changes, Changes()
         return changes
 
-    def has_news_of(self, folder: str) -> bool:
+    def has_changes_in(self, folder: str) -> bool:
         with self._lock:
             return folder in self._changes.folders or any(folder.startswith(tree) for tree in self._changes.trees)
 
-    def note(self, path: str) -> Note | None:
-        return self._notes.get(path)
+    def activity(self, path: str) -> FileActivity | None:
+        return self._activity.get(path)
 
     def forget(self, paths: list[str], before: float) -> None:
         with self._lock:
             for path in paths:
-                if (note := self._notes.get(path)) and note.at <= before:
-                    del self._notes[path]
+                if (heard := self._activity.get(path)) and heard.at <= before:
+                    del self._activity[path]
 
     def forget_older(self, before: float) -> None:
         with self._lock:
-            self._notes = {path: note for path, note in self._notes.items() if note.at > before}
+            self._activity = {path: heard for path, heard in self._activity.items() if heard.at > before}
 
     def dispatch(self, event: events.FileSystemEvent) -> None:
         try:
@@ -135,6 +156,10 @@ class Listener(events.FileSystemEventHandler):
         except Exception:  # one exception would end watchdog's dispatching for good
             logs.event("event_failed", logging.ERROR, traceback=True)
 
+    def _is_watched(self, folder: bytes) -> bool:
+        path = self._as_given(folder)
+        return not f"{path}/".startswith(self._ignored) and self._is_scanned(path)
+
     def _as_given(self, path: str | bytes) -> str:
         return os.fsdecode(path).replace(self._real_root, self._root, 1)
 
@@ -142,15 +167,18 @@ class Listener(events.FileSystemEventHandler):
         if source.startswith(self._ignored):
             return False
         if isinstance(event, events.EventsLostEvent):
-            self._notes.clear()  # a close may be among the lost
+            self._activity.clear()  # a close may be among the lost
             self._changes.trees.add(self._root)
+            self._changes.events_lost = True
             return True
         if event.is_directory:
             self._changes.trees.update(filter(None, (source, target)))
             self._changes.moved_trees.update([source] if target else [])
+            if isinstance(event, events.DirCreatedEvent | events.DirMovedEvent):
+                self._changes.created_trees.add(target or source)
             return True
         if isinstance(event, events.FileMovedEvent):
-            self._notes.pop(source, None)
+            self._activity.pop(source, None)
             if may_be_part(source.rpartition("/")[2]) or self._is_named(source):
                 self._changes.renamed.add(source)
                 self._changes.folders.add(source.rpartition("/")[0])
@@ -158,20 +186,20 @@ class Listener(events.FileSystemEventHandler):
         folder, _, name = path.rpartition("/")
         if not (may_be_part(name) or self._is_named(path)):
             return bool(self._changes.renamed)
-        note = self._notes.setdefault(path, Note(time.monotonic()))
-        if not isinstance(event, events.FileAttribEvent) and (note.writing or event.event_type != "closed"):
-            note.at = time.monotonic()
+        heard = self._activity.setdefault(path, FileActivity(time.monotonic()))
+        if not isinstance(event, events.FileAttribEvent) and (heard.writing or event.event_type != "closed"):
+            heard.at = time.monotonic()
         if isinstance(event, events.FileDeletedEvent):
-            note.writing = False
-            if not note.saves:
-                del self._notes[path]
-        elif isinstance(event, events.FileMovedEvent) or (isinstance(event, events.FileClosedEvent) and note.writing):
-            note.writing, note.saves = False, note.saves + 1
+            heard.writing = False
+            if not heard.saves:
+                del self._activity[path]
+        elif isinstance(event, events.FileMovedEvent) or (isinstance(event, events.FileClosedEvent) and heard.writing):
+            heard.writing, heard.saves = False, heard.saves + 1
             self._changes.saved.add(path)
         elif isinstance(event, events.FileModifiedEvent) and not isinstance(event, events.FileAttribEvent):
-            if note.writing:
+            if heard.writing:
                 return False  # a large save is thousands of these
-            note.writing = True
+            heard.writing = True
         elif isinstance(event, events.FileCreatedEvent):
             self._changes.saved.add(path)
         self._changes.folders.add(folder)

@@ -1,5 +1,6 @@
 """What the operating system can tell of writers and mounts, without a lock or a lease."""
 
+import errno
 import os
 from collections.abc import Collection
 from contextlib import suppress
@@ -46,15 +47,20 @@ def is_remote(path: Path) -> bool:
     return kind.startswith(_REMOTE)
 
 
-def has_holes(path: str) -> bool:
-    """A file that was given its size and not yet all its bytes."""
+def hole_bytes(path: str) -> int:
+    """How much of a file has no data on the disk. That is unwritten, or zeros that the file system compressed."""
     try:
         descriptor = open_regular(path)
     except CheckpointError:
-        return False
+        return 0
     try:
-        return os.lseek(descriptor, 0, os.SEEK_HOLE) < os.fstat(descriptor).st_size
-    except OSError:
-        return False
+        size, offset, data = os.fstat(descriptor).st_size, 0, 0
+        while offset < size:
+            start = os.lseek(descriptor, offset, os.SEEK_DATA)
+            offset = os.lseek(descriptor, start, os.SEEK_HOLE)
+            data += offset - start
+        return 0 if data >= size else size - data
+    except OSError as error:
+        return size - data if error.errno == errno.ENXIO else 0  # ENXIO: the file ends in a hole
     finally:
         os.close(descriptor)

@@ -1,12 +1,13 @@
 """What one watched folder holds, set against what has been taken from it."""
 
-import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from monitor.daemon.watch.completeness import Waiting, is_half_replaced
-from monitor.naming.file_set import same_but_for_mode
+from monitor.naming.file_set import FileSet, same_but_for_mode
 from monitor.naming.scan import Candidate
+from monitor.store.checkpoints import KnownFiles
 from monitor.util.text import printable
 
 _COPIED_AT_START = 2
@@ -14,58 +15,93 @@ _COPIED_AT_START = 2
 _YOUNG = 120.0
 
 
-class FileTracker:
-    def __init__(self) -> None:
-        self.waiting: dict[str, Waiting] = {}
-        self._taken: dict[str, str] = {}
-        """Signatures by path as the database spells it. It saves work; the database has the last word."""
+@dataclass(frozen=True, slots=True)
+class LastTaken:
+    """A stream's last checkpoint that this process has taken."""
 
-    def know(self, signatures: dict[str, str]) -> None:
-        self._taken.update(signatures)
+    candidate: Candidate
+    at: float
+    """Monotonic."""
+    hole_bytes: int
+
+
+class FileTracker:
+    def __init__(self, keep_last: int = 1) -> None:
+        self.waiting: dict[str, Waiting] = {}
+        self.last_taken: dict[str, LastTaken] = {}
+        """By stream."""
+        self._taken: dict[str, KnownFiles] = {}
+        """By path, as the database spells it. This only saves work; the database decides what is recorded."""
+        self._copied_at_start = max(_COPIED_AT_START, keep_last)
+
+    def know(self, known: Mapping[str, KnownFiles], forget_others: bool) -> None:
+        """Take over what the history holds. What this process has taken is newer, unless the history has lost it."""
+        self._taken = dict(known) if forget_others else {**known, **self._taken}
 
     def has_taken(self, path: str) -> bool:
         return printable(path) in self._taken
 
-    def mark_taken(self, candidate: Candidate) -> None:
+    def mark_known(self, files: FileSet) -> None:
+        self._taken[printable(files.path)] = KnownFiles(files.signature, files.changed_at)
+
+    def mark_taken(self, candidate: Candidate, now: float, hole_bytes: int) -> None:
         self.waiting.pop(candidate.version.path, None)
-        self._taken[printable(candidate.version.path)] = candidate.version.signature
+        self.mark_known(candidate.version)
+        self.last_taken[candidate.place.stream] = LastTaken(candidate, now, hole_bytes)
 
     def forget(self, path: str) -> None:
-        if self.has_taken(path):
-            self._taken[printable(path)] = ""
+        """Have the next scan treat the path as changed."""
+        if known := self._taken.get(printable(path)):
+            self._taken[printable(path)] = replace(known, signature="")
 
-    def keep_only(self, paths: Iterable[str]) -> None:
-        """Months of rotated checkpoints must not pile up in memory."""
-        self._taken = {key: self._taken[key] for key in map(printable, paths) if key in self._taken}
+    def keep_only(self, present: Collection[Candidate]) -> None:
+        """Forget what is gone, so that months of rotated checkpoints do not pile up in memory."""
+        paths = (printable(candidate.version.path) for candidate in present)
+        self._taken = {path: self._taken[path] for path in paths if path in self._taken}
+        streams = {candidate.place.stream for candidate in present}
+        self.last_taken = {stream: last for stream, last in self.last_taken.items() if stream in streams}
 
-    def observe(self, candidates: Sequence[Candidate], at_start: bool) -> list[Waiting]:
-        """Note new and changed versions. Returns those that were not waiting yet."""
-        now, found = time.monotonic(), []
+    def observe(
+        self,
+        candidates: Sequence[Candidate],
+        with_companions: Collection[str],
+        at_start: bool,
+        now: float,
+        clock: float,
+    ) -> list[Waiting]:
+        """Note new and changed checkpoints, and return those that were not waiting yet.
+
+        `with_companions` are the folders that hold other files too. `now` is monotonic, and `clock` the Unix time.
+        """
+        found = []
         for candidate in candidates:
-            version = candidate.version
-            taken, before = self._taken.get(printable(version.path)), self.waiting.get(version.path)
-            if taken == version.signature:
-                self.waiting.pop(version.path, None)
-            elif before is None or before.candidate.version.signature != version.signature:
-                touched = bool(taken) and same_but_for_mode(taken or "", version.signature)
-                self.waiting[version.path] = waiting = Waiting(
+            files = candidate.version
+            taken, before = self._taken.get(printable(files.path)), self.waiting.get(files.path)
+            if taken and taken.signature == files.signature:
+                self.waiting.pop(files.path, None)
+                continue
+            if before is None or before.candidate.version.signature != files.signature:
+                is_touched = taken is not None and same_but_for_mode(taken.signature, files.signature)
+                is_fresh = before is not None or clock - files.changed_at < _YOUNG
+                self.waiting[files.path] = waiting = Waiting(
                     candidate,
                     first_seen=before.first_seen if before else now,
-                    since=now,
+                    changed_at=now,
                     at_start=at_start,
-                    copy=not (at_start or touched)
-                    and (before is not None or time.time() - version.changed_at < _YOUNG),
-                    half_replaced=is_half_replaced(version, saved_before=taken is not None),
+                    copy=is_fresh and not (at_start or is_touched),
+                    half_replaced=not is_touched and is_half_replaced(files, taken.seen_at if taken else None),
                 )
                 found += [] if before else [waiting]
-        if found:
-            for newest in newest_of_each_stream(candidates, _COPIED_AT_START):
-                if newest.version.path in self.waiting:
-                    self.waiting[newest.version.path].copy = True
+            self.waiting[files.path].has_companions = files.folder in with_companions
+        for newest in newest_of_each_stream(candidates, self._copied_at_start) if found else ():
+            if newest.version.path in self.waiting:
+                self.waiting[newest.version.path].copy = True
         return found
 
-    def drop_vanished(self, present: set[str], was_listed: Callable[[str], bool]) -> list[Waiting]:
-        gone = [w for path, w in self.waiting.items() if path not in present and was_listed(w.candidate.version.folder)]
+    def drop_vanished(self, present: Collection[str], was_listed: Callable[[str], bool]) -> list[Waiting]:
+        """Stop waiting for what is gone from the folders that were listed, and return it."""
+        absent = (waiting for path, waiting in self.waiting.items() if path not in present)
+        gone = [waiting for waiting in absent if was_listed(waiting.candidate.version.folder)]
         for waiting in gone:
             del self.waiting[waiting.candidate.version.path]
         return gone

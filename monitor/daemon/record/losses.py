@@ -1,0 +1,72 @@
+"""The rows and findings of checkpoints that are bad or missed."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import PurePath
+
+from monitor.daemon.job import Failure
+from monitor.daemon.record import gaps
+from monitor.daemon.record.findings import FindingLocation, raise_findings, worded
+from monitor.daemon.record.last_good import good_before
+from monitor.daemon.record.transaction import JobTransaction, tallied
+from monitor.rules.problem import Problem
+from monitor.store import checkpoints, streams
+from monitor.store.rows import CheckpointRow, Position, StreamRow
+from monitor.store.states import Status
+from monitor.util.text import counted, printable
+
+_OVERWRITTEN = "overwritten before we could take it; give each save its own name, or save less often"
+_ROTATED = "gone before we saw it, judging by the regular steps before; keep more checkpoints"
+
+
+def record_failure(tx: JobTransaction, failure: Failure, position: Position, recent: Sequence[CheckpointRow]) -> None:
+    stream, step, reason = tx.stream(), tx.job.position.step, printable(failure.reason)
+    if failure.status is Status.MISSED and step is not None:
+        stream = record_gap(tx, stream, position, recent, trainer_deletes=True)
+    row = replace(tx.new_row(stream, failure.status, position[0], step), reason=reason)
+    row = replace(row, id=checkpoints.insert(tx.connection, row))
+    streams.save(tx.connection, tx.active(tallied(stream, {failure.status: 1})))
+    verb = "was" if failure.status is Status.MISSED else "is"
+    text = f"{PurePath(tx.path).name} {verb} {failure.status}: {reason}"
+    _raise(tx, stream, row, Problem("bad_checkpoint", text, lasting=False, subject=tx.path))
+
+
+def record_gap(
+    tx: JobTransaction, stream: StreamRow, position: Position, recent: Sequence[CheckpointRow], trainer_deletes: bool
+) -> StreamRow:
+    """Add `missed` rows for the saves between this checkpoint and the last. The caller saves the returned stream."""
+    job, epoch = tx.job, position[0]
+    lost: list[tuple[int, int | None]] = [(epoch - back, None) for back in range(job.overwritten, 0, -1)]
+    steps = _unseen_steps(tx, stream, position, recent) if trainer_deletes and stream.client is None else []
+    lost += [(epoch, step) for step in steps]
+    if not lost:
+        return stream
+    reason = _OVERWRITTEN if job.overwritten else _ROTATED
+    path = tx.path if job.position.step is None else printable(str(PurePath(job.files.path).parent))
+    rows = [CheckpointRow(stream.id, path, Status.MISSED, epoch, step, job.seen_at, reason) for epoch, step in lost]
+    first_id, *_ = [checkpoints.insert(tx.connection, row) for row in rows]
+    problem = Problem("bad_checkpoint", f"{counted(len(rows), 'checkpoint')} missed: {reason}", lasting=False)
+    _raise(tx, stream, replace(rows[0], id=first_id), problem)
+    return tallied(stream, {Status.MISSED: len(rows)})
+
+
+def _unseen_steps(
+    tx: JobTransaction, stream: StreamRow, position: Position, recent: Sequence[CheckpointRow]
+) -> list[int]:
+    if not (recent and tx.job.unwatched_seconds):
+        return []
+    known = checkpoints.steps_since(tx.connection, stream.id, recent[-1].position, position)
+    (last_epoch, last_step), is_overwritten = recent[0].position, tx.job.position.step is None
+    skipped = gaps.skipped_steps(sorted(step for step in known if step <= last_step), position[1], is_overwritten)
+    unseen = [step for step in skipped if step not in known]
+    if is_overwritten:  # the versions that are counted as missed have no step, and stand for some of these
+        unseen = unseen[position[0] - last_epoch - 1 :]
+    times = [*(row.modified_at or row.seen_at for row in reversed(recent)), tx.job.files.modified_at or tx.job.seen_at]
+    return unseen if unseen and gaps.could_go_unnoticed(tx.job.unwatched_seconds, times, len(skipped)) else []
+
+
+def _raise(tx: JobTransaction, stream: StreamRow, row: CheckpointRow, problem: Problem) -> None:
+    good = good_before(tx.connection, row)
+    at = FindingLocation(stream.id, row.id, row.step, tx.job.occurred_at, good.id if good else None)
+    problem = worded(problem, stream, row.step, good)
+    tx.raised.extend(raise_findings(tx.connection, at, [problem], (), tx.folder.rules, tx.now))

@@ -1,0 +1,54 @@
+"""Brings the snapshots from before a restart or a restore back in line with the watched folders and the history."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from monitor.config.settings import Folder
+from monitor.daemon.context import Context
+from monitor.daemon.job import Failure, Job
+from monitor.daemon.snapshots.retention import release_snapshots
+from monitor.daemon.snapshots.store import SnapshotStore
+from monitor.store import checkpoints
+from monitor.store.states import Status
+from monitor.util.text import printable
+
+_UNWATCHED = Failure(Status.MISSED, "its folder is no longer watched; watch it again to have it recorded")
+
+
+def pending_jobs(snapshots: SnapshotStore, folders: Mapping[str, Folder]) -> list[Job]:
+    """The jobs of the snapshots that were taken and not recorded, the oldest first.
+
+    One whose folder has another name now gets that name. One whose folder is not watched any more is recorded as
+    missed, since we cannot know the settings that it was to be compared with.
+    """
+    jobs = []
+    for token, manifest in snapshots.all().items():
+        job = manifest.job
+        if manifest.recorded:
+            continue
+        if job.folder not in folders:
+            names = (name for name, folder in folders.items() if Path(job.files.path).is_relative_to(folder.path))
+            if name := next(names, None):
+                snapshots.replace_job(token, job := job.renamed(name))
+            else:
+                job = replace(job, failure=_UNWATCHED)
+        jobs.append(job)
+    return jobs
+
+
+def reconcile_snapshots(context: Context) -> list[Job]:
+    """Release the recorded snapshots that are not needed. Returns, as jobs, those whose rows the history has lost."""
+    lost = []
+    with context.database.reading() as connection:
+        for manifest in context.snapshots.all().values():
+            job = manifest.job
+            if manifest.recorded and job.folder in context.folders:
+                row = checkpoints.last_at_path(connection, context.site, printable(job.files.path))
+                if row is None or (row.snapshot != job.snapshot and row.seen_at < job.seen_at):
+                    lost.append(job)
+    for job in lost:
+        context.snapshots.mark_recorded(job.snapshot or "", recorded=False)
+    for stream_name in context.snapshots.recorded_counts():
+        release_snapshots(context, stream_name)
+    return lost

@@ -1,0 +1,88 @@
+"""Which recorded snapshots are kept, and which go first when the disk is full."""
+
+import logging
+from pathlib import Path
+
+from sqlalchemy import Connection
+
+from monitor.daemon.context import Context
+from monitor.daemon.snapshots.manifest import Manifest
+from monitor.daemon.snapshots.store import SnapshotStore
+from monitor.store import checkpoints, federations, findings, follow_ups, streams
+from monitor.store.rows import CheckpointRow, StreamRow
+from monitor.util import logs
+
+
+def release_snapshots(context: Context, stream_name: str) -> None:
+    """Release those of a stream's recorded snapshots that nothing will be compared with or restored from."""
+    # Taken before the query, so that a snapshot which is recorded meanwhile is not judged by older rows.
+    candidates = context.snapshots.recorded(stream_name)
+    if not candidates:
+        return
+    with context.database.reading() as connection:
+        stream = streams.named(connection, context.site, stream_name)
+        needed = _needed(context, connection, stream) if stream else set()
+    for token in candidates - needed:
+        context.snapshots.release(token)
+
+
+def release_after_closed_findings(context: Context) -> None:
+    """Release the snapshots that were kept for a finding which has been closed or acknowledged since."""
+    for stream_name, count in context.snapshots.recorded_counts().items():
+        if count > context.settings.snapshots.keep_last:
+            release_snapshots(context, stream_name)
+
+
+def expire(context: Context) -> None:
+    """Release the snapshots that are older than `keep_days`, but for those that an open finding names."""
+    oldest = context.clock() - context.settings.snapshots.keep_days * 86_400
+    for token, manifest in context.snapshots.all().items():
+        if manifest.recorded and manifest.taken_at < oldest:
+            with context.database.reading() as connection:
+                stream = streams.named(connection, context.site, manifest.job.position.stream)
+                named = stream and _named_by_finding(connection, stream)
+            if not (named and named.snapshot == token):
+                context.snapshots.release(token)
+
+
+def make_room_for_database(snapshots: SnapshotStore, database_file: Path) -> None:
+    """Release snapshots because SQLite on the same disk is full, the least valuable first.
+
+    All go whose originals are still there. If there is none, one recorded snapshot goes, which costs a comparison.
+    Only then does a pending one go, which costs its checkpoint.
+    """
+    held = snapshots.all() if snapshots.is_on_disk_of(database_file) else {}
+    redundant = [token for token, manifest in held.items() if _has_original(manifest)]
+    recorded = [token for token, manifest in held.items() if manifest.recorded]
+    if tokens := redundant or recorded[:1] or list(held)[-1:]:
+        logs.event("snapshots_evicted", logging.WARNING, count=len(tokens), reason="the database needs their room")
+    for token in tokens:
+        snapshots.release(token)
+
+
+def _has_original(manifest: Manifest) -> bool:
+    return manifest.job.files.presence().has_same_bytes
+
+
+def _needed(context: Context, connection: Connection, stream: StreamRow) -> set[str | None]:
+    if stream.client is not None:
+        return set(federations.snapshots_awaiting(connection, stream.id))
+    count = context.settings.snapshots.keep_last
+    if stream.federation_id:  # late clients are compared with the global model that they started from
+        count = max(count, context.folders.get(stream.folder, context.settings).federation.base_offset + 2)
+    rows = checkpoints.before(connection, stream.id, checkpoints.END, count)
+    others = {stream.head_id, stream.last_id, stream.last_good_id} - {row.id for row in rows}
+    rows += filter(None, (checkpoints.by_id(connection, row_id) for row_id in others))
+    # A file that seems unfinished may yet be completed, and is then compared with its predecessor again.
+    for row in [row for row in rows if row.maybe_unfinished]:
+        rows += checkpoints.before(connection, stream.id, row.position, 1)
+    needed = {row.snapshot for row in rows}
+    if context.snapshots.recorded(stream.name) - needed:
+        named = _named_by_finding(connection, stream)
+        needed |= {named.snapshot if named else None, *follow_ups.snapshots_needed(connection, stream.id)}
+    return needed
+
+
+def _named_by_finding(connection: Connection, stream: StreamRow) -> CheckpointRow | None:
+    finding = findings.newest_with_damage(connection, stream.id)
+    return checkpoints.by_id(connection, finding.last_good_id if finding else None)

@@ -1,0 +1,237 @@
+"""Takes the checkpoints that have come to rest: validates them, has their snapshots taken, and queues their jobs."""
+
+import logging
+import queue
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+from monitor.daemon.job import Failure, Job
+from monitor.daemon.jobs.backlog import Backlog
+from monitor.daemon.snapshots.snapshotter import Snapshotter
+from monitor.daemon.watch.completeness import RestTimes, Waiting, rest_needed, rested
+from monitor.daemon.watch.events import FileActivity
+from monitor.daemon.watch.feed import ChangeFeed
+from monitor.daemon.watch.sparse import HeldJobs, has_new_holes
+from monitor.daemon.watch.system import hole_bytes, open_for_writing
+from monitor.daemon.watch.tracker import FileTracker
+from monitor.errors import Changed, CheckpointError, Missing, ServiceUnavailable, Unsupported
+from monitor.formats.layout import may_be_part
+from monitor.naming.file_set import FileStat
+from monitor.naming.streams import AliasRank, StreamPosition
+from monitor.util import logs
+
+_HOLD_SUCCESSORS = 5.0
+"""For how long later steps wait for a checkpoint that is not complete yet."""
+_WRITER_POLL = 0.5
+_AFTER_CHANGE = 0.05
+_COMPANION_POLLS = 0.1, 2.0
+"""While files still follow a full snapshot's weights, and afterwards."""
+
+
+class Enqueuer:
+    def __init__(
+        self,
+        name: str,
+        snapshotter: Snapshotter,
+        tracker: FileTracker,
+        feed: ChangeFeed,
+        backlog: Backlog,
+        watched_since: float,
+        once: bool,
+        clock: Callable[[], float],
+        rescan: Callable[[], None],
+    ) -> None:
+        self._name, self._snapshotter, self._tracker, self._feed = name, snapshotter, tracker, feed
+        self._backlog, self._watched_since, self._once, self._clock = backlog, watched_since, once, clock
+        self._folder, self._rescan = snapshotter.folder, rescan
+        quiet, incomplete = self._folder.quiet_seconds, self._folder.corrupt_after_seconds
+        self.rest_times = RestTimes(quiet, quiet if once else incomplete, self._folder.open_write_seconds)
+        self._held = HeldJobs(lambda job: snapshotter.snapshots.release(job.snapshot or ""))
+        self._large: queue.SimpleQueue[tuple[Job, tuple[FileStat, ...]] | None] = queue.SimpleQueue()
+        self._copying: dict[Job, StreamPosition] = {}
+        self._without_room: dict[str, Job] = {}
+        """The last job of each stream that had no room for its snapshot."""
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._tracker.waiting or self._copying or self._held.jobs())
+
+    def activity(self, waiting: Waiting) -> list[FileActivity | None]:
+        return [self._feed.listener.activity(path) for path in waiting.candidate.version.file_paths()]
+
+    def jobs_with_room_now(self) -> list[Job]:
+        room = self._snapshotter.snapshots.room if self._without_room else 0
+        return [
+            self._without_room.pop(stream) for stream, job in dict(self._without_room).items() if job.files.size < room
+        ]
+
+    def enqueue_ready(self, on_progress: Callable[[], object]) -> float | None:
+        """Take what is ready. Returns how long until something else may be."""
+        ready, pauses = self._sort_out_ready()
+        self._expect(ready)
+        open_write, seen_at = self.rest_times.open_write, self._clock()
+        recent = {each.candidate.version.folder for each in ready if self._rested(each) < open_write}
+        writing = open_for_writing(recent) if recent else set()
+        # Old files need no copy and go at once. The copies follow, and keep their places in the order.
+        for waiting in sorted(ready, key=self._needs_copy):
+            on_progress()
+            self._take(waiting, writing, seen_at)
+        self._backlog.add(self._held.due(time.monotonic(), self._tracker.waiting))
+        self._expect([])
+        pauses += self._held.pauses(time.monotonic())
+        return 0 if ready else min([*pauses, _HOLD_SUCCESSORS]) if pauses else None
+
+    def copy_in_background(self) -> None:
+        """Take the snapshots of large checkpoints, and keep the full ones complete, until `stop`."""
+        while True:
+            is_active = self._snapshotter.copy_companions()
+            try:
+                task = self._large.get(
+                    timeout=_COMPANION_POLLS[not is_active] if self._folder.snapshot == "full" else None
+                )
+            except queue.Empty:
+                continue
+            if task is None:
+                return
+            job, parts = task
+            try:
+                job = self._with_snapshot(job, parts) if parts else job
+            except (CheckpointError, ServiceUnavailable):
+                pass  # it is read in place, and the worker finds out what became of it
+            finally:
+                if parts:
+                    self._backlog.add([job])
+                    del self._copying[task[0]]
+                    self._feed.wake()
+
+    def stop(self) -> None:
+        self._large.put(None)
+
+    def _sort_out_ready(self) -> tuple[list[Waiting], list[float]]:
+        now, ready, pauses = time.monotonic(), [], []
+        for waiting in list(self._tracker.waiting.values()):
+            needed = rest_needed(waiting, self.activity(waiting), self.rest_times)
+            pause = max(needed - self._rested(waiting), waiting.look_again_at - now)
+            if pause <= 0:
+                ready.append(waiting)
+            elif self._once and pause > max(self.rest_times.quiet, _WRITER_POLL):
+                self._leave_unfinished(waiting)
+            else:
+                pauses.append(pause)
+        return sorted(ready, key=lambda waiting: waiting.candidate.order), pauses
+
+    def _rested(self, waiting: Waiting) -> float:
+        return rested(
+            waiting, self.activity(waiting), time.monotonic(), self._clock() if self._feed.same_clock else None
+        )
+
+    def _needs_copy(self, waiting: Waiting) -> bool:
+        return waiting.copy and self._folder.snapshot != "none"
+
+    def _expect(self, ready: Iterable[Waiting]) -> None:
+        since = time.monotonic() - _HOLD_SUCCESSORS - self.rest_times.quiet
+        soon = [each for each in self._tracker.waiting.values() if each.first_seen > since and not each.incomplete]
+        positions = [each.candidate.place for each in (*soon, *ready)]
+        self._backlog.expect(
+            self._name, [*positions, *dict(self._copying).values(), *(job.position for job in self._held.jobs())]
+        )
+
+    def _leave_unfinished(self, waiting: Waiting) -> None:
+        logs.event("still_being_written", logging.WARNING, path=waiting.candidate.version.path)
+        del self._tracker.waiting[waiting.candidate.version.path]
+
+    def _take(self, waiting: Waiting, writing: set[str], seen_at: float) -> None:
+        started, seconds, files = time.monotonic(), self._rested(waiting), waiting.candidate.version
+        if seconds < self.rest_times.open_write and _is_being_written(waiting, writing):
+            waiting.look_again_at = started + _WRITER_POLL
+            return self._leave_unfinished(waiting) if self._once else None
+        may_be_unfinished = seconds < self.rest_times.incomplete and not waiting.incomplete
+        if may_be_unfinished and self._lacks_ranks(waiting):
+            return self._mark_incomplete(waiting, started)
+        parts: tuple[FileStat, ...] = ()
+        job = self._job(waiting, seen_at)
+        try:
+            if self._needs_copy(waiting) or seconds < self.rest_times.incomplete:
+                parts = self._snapshotter.validate(job)
+            parts = parts if self._needs_copy(waiting) else ()
+            is_doubtful = may_be_unfinished and has_new_holes(job.hole_bytes, self._usual_holes(job))
+            if parts and (is_doubtful or files.size < self._snapshotter.large):
+                job, parts = self._with_snapshot(job, parts), ()
+        except (Changed, Missing):
+            waiting.look_again_at = started + _AFTER_CHANGE
+            return self._rescan()
+        except CheckpointError as error:
+            if may_be_unfinished and not isinstance(error, Unsupported):
+                waiting.closed = files.path == files.file_paths()[0] and any(self.activity(waiting))
+                return self._mark_incomplete(waiting, started)
+            job, parts, is_doubtful = replace(job, failure=Failure.of(error)), (), False
+        self._feed.listener.forget(files.file_paths(), started)
+        return self._hand_over(
+            waiting, job, parts, started + self.rest_times.incomplete - seconds if is_doubtful else None
+        )
+
+    def _hand_over(self, waiting: Waiting, job: Job, parts: tuple[FileStat, ...], hold_until: float | None) -> None:
+        """Queue a job, after its large `parts` have been copied or, if it has new holes, after it has been held."""
+        self._tracker.waiting.pop(job.files.path, None)
+        whole = self._held.settled_by(job, self._tracker.waiting)
+        self._backlog.add(whole)
+        usual_holes = max([self._usual_holes(job), *(each.hole_bytes for each in whole)])
+        is_held = hold_until is not None and has_new_holes(job.hole_bytes, usual_holes)
+        self._tracker.mark_taken(waiting.candidate, time.monotonic(), usual_holes if is_held else job.hole_bytes)
+        if is_held and hold_until:
+            self._held.hold(job, hold_until)
+        elif parts:
+            self._copying[job] = job.position
+            self._large.put((job, parts))
+        else:
+            self._backlog.add([job])
+        if job.snapshot and self._folder.snapshot == "full":
+            self._large.put((job, ()))  # wakes the background thread
+
+    def _job(self, waiting: Waiting, seen_at: float) -> Job:
+        files, position = waiting.candidate.version, waiting.candidate.place
+        last, activity = self._tracker.last_taken.get(position.stream), self.activity(waiting)
+        counts_saves = position.alias_rank == AliasRank.PLAIN and len(activity) == 1
+        return Job(
+            self._name,
+            files,
+            position,
+            seen_at,
+            backfill=(files.modified_at if waiting.at_start else files.changed_at) < self._watched_since,
+            unwatched_seconds=self._feed.coverage.longest_gap_since(last.at if last and not waiting.at_start else None),
+            overwritten=max(activity[0].saves - 1, 0) if counts_saves and activity[0] else 0,
+            hole_bytes=sum(map(hole_bytes, files.file_paths())),
+            has_companions=waiting.has_companions,
+        )
+
+    def _usual_holes(self, job: Job) -> int:
+        last = self._tracker.last_taken.get(job.position.stream)
+        return last.hole_bytes if last else 0
+
+    def _lacks_ranks(self, waiting: Waiting) -> bool:
+        """Whether a set of rank files that does not state its size has fewer than the stream's last."""
+        candidate, last = waiting.candidate, self._tracker.last_taken.get(waiting.candidate.place.stream)
+        is_smaller = last is not None and len(candidate.version.stats) < len(last.candidate.version.stats)
+        return is_smaller and candidate.open_ended
+
+    def _mark_incomplete(self, waiting: Waiting, started: float) -> None:
+        waiting.incomplete = True
+        self._feed.listener.forget(waiting.candidate.version.file_paths(), started)  # those were no finished saves
+
+    def _with_snapshot(self, job: Job, parts: tuple[FileStat, ...]) -> Job:
+        job = self._snapshotter.take(job, parts)
+        if job.no_room:
+            self._without_room[job.position.stream] = job
+        else:
+            self._without_room.pop(job.position.stream, None)
+        return job
+
+
+def _is_being_written(waiting: Waiting, writing: set[str]) -> bool:
+    files = waiting.candidate.version
+    if writing.intersection(files.file_paths()):
+        return True
+    # The next shard of an unfinished set may be under a temporary name.
+    beside = (path.rpartition("/") for path in writing if waiting.incomplete)
+    return any(folder == files.path and (may_be_part(name) or name.startswith(".tmp")) for folder, _, name in beside)
