@@ -14,6 +14,7 @@ from monitor.storage.files import Files
 STANDARD_STEMS = ("model", "pytorch_model", "adapter_model", "diffusion_pytorch_model", "tf_model", "flax_model")
 
 _NUMBERS = re.compile(r"\d+")
+_SAVE_NUMBERS = re.compile(r"(?:/|steps?|iter|epoch|checkpoint|ckpt|round)[-_=]?\d+", re.IGNORECASE)
 _Answer = TypeVar("_Answer")
 
 SetReader = Callable[[Path, tuple[str, ...], Files, ReadOptions], Checkpoint]
@@ -91,7 +92,8 @@ class Folder:
     memory: Memory = field(default_factory=Memory)
 
     def matching(self, names: re.Pattern[str]) -> list[re.Match[str]]:
-        return [found for name in sorted(self.files) if (found := names.fullmatch(name))]
+        """The files whose whole names match, in order of name."""
+        return sorted(filter(None, map(names.fullmatch, self.files)), key=lambda found: found[0])
 
     def ask_file(self, name: str, question: Callable[[Path], _Answer]) -> _Answer | None:
         """What a file's content says, asked once for each version of the file. None if it cannot be read yet."""
@@ -105,11 +107,11 @@ class Folder:
         return cast("_Answer | None", kept[0])
 
     def ask_series(self, name: str, question: Callable[[Path], bool]) -> bool | None:
-        """Like `ask_file`, but one answer serves all files whose paths differ only in their numbers.
+        """Like `ask_file`, but one answer serves a run's files whose names differ only in their numbers.
 
         So a run of a thousand saves costs one look, and a save that is cut short is judged by those before it.
         """
-        key = question, _NUMBERS.sub("0", f"{self.path}/{name}")
+        key = question, _SAVE_NUMBERS.sub("/0", str(self.path)), _NUMBERS.sub("0", name)
         answer: bool | None = self.memory.get(key)
         if answer is None and (answer := self.ask_file(name, question)) is not None:
             self.memory.put(key, answer)

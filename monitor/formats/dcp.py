@@ -252,7 +252,7 @@ def _weights(
     for name, entry in entries.items():
         keys = places.get(name)
         keys = keys if isinstance(keys, tuple | list) and keys else (name,)
-        state = FLAT_OPTIMIZER_KEY.match(name) if len(keys) == 1 else None
+        state = FLAT_OPTIMIZER_KEY.match(name)
         if state and not (options.optimizer or options.subtree):
             left_out.add(state[0].rstrip("."))
             continue

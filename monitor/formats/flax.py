@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from monitor.diff.tensor import Tensor
-from monitor.errors import Corrupt
+from monitor.errors import CheckpointError, Corrupt
 from monitor.formats import limits, pytorch
 from monitor.formats.binary.conversions import by_bytes
 from monitor.formats.binary.regions import OCTET, SAVE_AGAIN, Region, RegionFile
@@ -131,15 +131,19 @@ class _Parser:
 
 
 def _read(file: OpenFile, options: ReadOptions) -> Checkpoint | None:
-    # Raw token ids can begin like a map, and they are saved as .bin.
-    if not _START.match(file.head) or file.path.suffix.lower() == ".bin":
+    if not _START.match(file.head):
         return None
     builder = pytorch.new_builder(str(file.path), file.files)
     builder.budget.credit = pytorch.credit_for(file.region.size)
     parser = _Parser(file, builder.budget)
-    content = parser.value()
-    if parser.position != file.region.size:
-        raise Corrupt(file.path, "the file has bytes after its msgpack structure", SAVE_AGAIN)
+    try:
+        content = parser.value()
+        if parser.position != file.region.size:
+            raise Corrupt(file.path, "the file has bytes after its msgpack structure", SAVE_AGAIN)
+    except CheckpointError:
+        if file.path.suffix.lower() == ".bin":  # raw token ids can begin like a map
+            return None
+        raise
     return pytorch.TorchFile(file.path, "flax-msgpack", content, builder, file.files).checkpoint(options)
 
 

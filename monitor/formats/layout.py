@@ -94,7 +94,7 @@ def arrange(folder: Folder) -> tuple[list[Claim], dict[str, str]]:
             claims.append(Claim(name, stem, (name,)))
     folder.subfolders = rest.subfolders
 
-    models = [claim for claim in claims if claim.owns_folder and not claim.skip_reason]
+    models = [claim for claim in claims if claim.owns_folder and not (claim.skip_reason or doubt_about(claim))]
     chosen = min(models, key=lambda claim: _preference(claim, modified), default=None)
     kept = []
     for claim in claims:

@@ -77,25 +77,25 @@ def _as_checkpoint_errors(path: Path) -> Iterator[None]:
         raise Corrupt(path, f"its structure is damaged ({type(error).__name__})", SAVE_AGAIN) from error
 
 
-def _claims_in(path: Path) -> list[Claim]:
-    return layout.arrange(Folder(path, *filesystem.list_folder(path)))[0]
+def _listed(path: Path) -> Folder:
+    return Folder(path, *filesystem.list_folder(path))
 
 
 def _claim_named(path: Path) -> Claim | None:
     """The set of files that a name stands for, if no file has that name."""
     if filesystem.exists(path) or not filesystem.exists(path.parent):
         return None
-    return next((claim for claim in _claims_in(path.parent) if claim.entry == path.name), None)
+    return next((claim for claim in layout.arrange(_listed(path.parent))[0] if claim.entry == path.name), None)
 
 
 def _only_claim(folder: Path) -> Claim:
     """The checkpoint that is meant by a folder's name."""
-    found = _claims_in(folder)
+    found, _ = layout.arrange(view := _listed(folder))
     readable = [claim for claim in found if not claim.unread]
     claims = (
         [claim for claim in found if claim.owns_folder]
         or [claim for claim in readable if not layout.doubt_about(claim)]
-        or [claim for claim in readable if not claim.read and holds_weights(folder / claim.entry)]
+        or [claim for claim in readable if claim.entry in view.files and view.ask_file(claim.entry, holds_weights)]
         or [claim for claim in found if claim.unread]
     )
     if not claims:

@@ -10,13 +10,14 @@ import unicodedata
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 from monitor.diff.names import matches
 from monitor.formats import layout
 from monitor.formats.claims import Claim, Folder, Memory
-from monitor.formats.opening import holds_weights
 from monitor.naming import patterns
+from monitor.naming.doubts import not_weights
 from monitor.naming.file_set import FileSet, FileStat, file_stat
 from monitor.naming.settings import Grouping
 from monitor.naming.streams import StreamPosition, guess, is_temporary
@@ -142,7 +143,7 @@ class Scanner:
                 listing.unread.append(UnreadRun(place.stream, claim.unread.name, path, claim.unread.remedy))
             else:
                 placed.append((claim, place))
-        doubts = self._doubts(view, [claim for claim, _ in placed])
+        doubts = not_weights(view, [claim for claim, _ in placed], partial(self._doubt_about, view))
         for claim, place in placed:
             if claim.entry in doubts:
                 listing.skipped.update(dict.fromkeys(claim.members, doubts[claim.entry]))
@@ -150,24 +151,8 @@ class Scanner:
                 listing.candidates.append(self._candidate(folder, claim, place, _stats_of(claim, view, stats)))
         return listing
 
-    def _doubts(self, folder: Folder, claims: list[Claim]) -> dict[str, str]:
-        """Why claims are no checkpoints after all. A pattern overrides what a name suggests, and so does content."""
-        doubts = {claim.entry: doubt for claim in claims if (doubt := self._doubt_about(folder, claim))}
-        beside_model = len(doubts) < len(claims)
-        unsure = [
-            claim.entry
-            for claim in claims
-            if claim.entry in doubts and claim.entry in folder.files
-            if not (beside_model and layout.is_plainly_training_state(claim.stem))
-        ]
-        for name in unsure:  # first all, so that a file that is cut short gets the answer of a later one in its series
-            folder.ask_series(name, holds_weights)
-        for name in unsure:
-            if folder.ask_series(name, holds_weights):
-                del doubts[name]
-        return doubts
-
     def _doubt_about(self, folder: Folder, claim: Claim) -> str | None:
+        """A pattern that spells out the doubtful part of a name overrides the doubt."""
         doubt = layout.doubt_about(claim)
         if doubt == layout.TRAINING_STATE:
             return None if self._pattern_names_state else doubt
@@ -178,7 +163,7 @@ class Scanner:
         if self._has_pattern and claim.separable:
             places = {self._by_pattern([_joined((*folder, name))]) for name in claim.members}
             if len(places) > 1:
-                return [Claim(name, layout.stem_of(name) or name, (name,)) for name in claim.members]
+                return [Claim(name, "model", (name,)) for name in claim.members]
         return [claim]
 
     def imagine(self, folder: Parts, name: str) -> Candidate | None:
@@ -187,7 +172,7 @@ class Scanner:
             return None
         view = Folder(Path(self.path_of(folder)), {name: 0}, memory=self._memory)
         claims = [claim for claim in layout.arrange(view)[0] if not claim.unread]
-        if not claims or self._doubts(view, claims):
+        if not claims or not_weights(view, claims, partial(self._doubt_about, view)):
             return None
         place = self._remembered_place(folder, claims[0])
         return None if isinstance(place, str) else self._candidate(folder, claims[0], place, ())

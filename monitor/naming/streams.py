@@ -22,7 +22,7 @@ _SEPARATORS = "-_. ,"
 
 
 class AliasRank(IntEnum):
-    """A checkpoint can only be a duplicate of one with a lower standing."""
+    """A checkpoint can only be a duplicate of one with a lower rank."""
 
     NUMBERED = 0
     PLAIN = 1

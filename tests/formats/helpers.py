@@ -2,6 +2,7 @@
 
 import pickle
 import zipfile
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -55,20 +56,28 @@ def rezip(path, change=lambda name, content: content, compression=zipfile.ZIP_ST
     return path
 
 
-def save_dtensor_ranks(folder, tensors, world, axis=0):
-    """Save each rank's DTensors as verl does. torch's fake process group opens no socket."""
-    import torch
+@contextmanager
+def fake_rank(rank, world):
+    """One rank's mesh, in torch's fake process group, which opens no socket."""
     import torch.distributed as dist
-    from torch.distributed.tensor import DeviceMesh, Shard, distribute_tensor
+    from torch.distributed.tensor import DeviceMesh
     from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=world)
+    try:
+        yield DeviceMesh("cpu", list(range(world)))
+    finally:
+        dist.destroy_process_group()
+
+
+def save_dtensor_ranks(folder, tensors, world, axis=0):
+    """Save each rank's DTensors as verl does."""
+    import torch
+    from torch.distributed.tensor import Shard, distribute_tensor
 
     folder.mkdir(parents=True, exist_ok=True)
     for rank in range(world):
-        dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=world)
-        try:
-            mesh = DeviceMesh("cpu", list(range(world)))
+        with fake_rank(rank, world) as mesh:
             state = {name: distribute_tensor(t, mesh, [Shard(axis)], src_data_rank=None) for name, t in tensors.items()}
             torch.save(state, folder / f"model_world_size_{world}_rank_{rank}.pt")
-        finally:
-            dist.destroy_process_group()
     return folder

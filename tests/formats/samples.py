@@ -3,8 +3,10 @@
 import collections
 import io
 import json
+import pathlib
 import pickle
 import pickletools
+import shutil
 import warnings
 import zipfile
 from itertools import islice, pairwise
@@ -15,16 +17,17 @@ from monitor.diff.tensor import chunks
 from monitor.errors import CheckpointError
 from monitor.formats.checkpoint import ReadOptions
 from monitor.formats.opening import read_unguarded
-from tests.formats.helpers import rezip
+from tests.formats.helpers import fake_rank, rezip
 
 NAMES = (
     *("zip.pt", "legacy.pt", "module.pt", "deflated.pt", "pickle.pt", "a.npy", "a.npz", "deflated.npz"),
     *("a.safetensors", "a.safetensors.index.json", "a.onnx", "a.gguf", "a.h5", "a.keras", ".metadata"),
+    *("a.msgpack", "dtensor.pt"),
 )
 _ODD = (b"N", b")", b"]", b"}", b"K\0", b"K\2", b"J\xff\xff\xff\xff", b"\x8a\x09" + b"\x7f" * 9, b"\x88", b"C\1a")
 _ODD += (b"G\x7f\xf8" + bytes(6), b"\x8c\0", b"N\x85", b"K\1K\0\x86", b"]N\x86", b"ca\nb\n", b"ca\nb\n)R")
 GRAFTS = 2 * len(_ODD)
-PICKLES = ("legacy.pt", "module.pt", "pickle.pt", ".metadata")
+PICKLES = ("legacy.pt", "module.pt", "pickle.pt", ".metadata", "dtensor.pt")
 HDF5 = ("a.h5", "a.keras")
 
 
@@ -33,11 +36,13 @@ def write_samples(folder):
     with warnings.catch_warnings(action="ignore"):
         _torch(folder, values)
         _others(folder, values)
+    shutil.copy(pathlib.Path(__file__).parent / "written/flax/checkpoint_2", folder / "a.msgpack")
 
 
 def _torch(folder, values):
     import torch
     from torch.distributed import checkpoint
+    from torch.distributed.tensor import Shard, distribute_tensor
 
     w = torch.tensor(values)
     quantised = torch.quantize_per_channel(w, torch.ones(3), torch.zeros(3, dtype=torch.long), 0, torch.qint8)
@@ -51,6 +56,9 @@ def _torch(folder, values):
     rezip(folder / "deflated.pt", compression=zipfile.ZIP_DEFLATED)
     (folder / "pickle.pt").write_bytes(pickle.dumps({"a": values, "t": w}, 5))
     checkpoint.save({"model": {"w": w}, "step": 3}, checkpoint_id=folder)
+    with fake_rank(0, 1) as mesh:
+        shard = distribute_tensor(w, mesh, [Shard(0)], src_data_rank=None)
+        torch.save({"w": shard}, folder / "dtensor.pt", _use_new_zipfile_serialization=False)
 
 
 def _pickle_start(content):

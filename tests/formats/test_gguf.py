@@ -1,9 +1,11 @@
 import numpy as np
 import pytest
 
+from monitor import open_checkpoint
 from monitor.diff.tensor import CHUNK
 from monitor.errors import Corrupt, NotWeights
 from tests.formats.helpers import assert_holds, assert_refused, read
+from tests.gates.test_hub import MAIN, hub  # noqa: F401
 
 gguf = pytest.importorskip("gguf")
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -70,3 +72,10 @@ def test_split_model(tmp_path):
     assert_refused(second, NotWeights, "later part")
     second.unlink()
     assert_refused(first, Corrupt, "is missing")
+
+
+def test_all_parts_of_a_split_model_come_from_the_hub(tmp_path, hub):  # noqa: F811
+    values = {name: np.full(4, place, np.float32) for place, name in enumerate("abc")}
+    write(tmp_path / "m.gguf", {name: (array, None) for name, array in values.items()}, split_max_tensors=1)
+    hub.files = {(MAIN, f"q8/{part.name}"): part.read_bytes() for part in tmp_path.glob("*.gguf")}
+    assert_holds(open_checkpoint("hf://acme/net/q8/m-00001-of-00003.gguf"), values)

@@ -48,6 +48,15 @@ def test_text(path):
     assert "First values: 3, -4, nan, inf\n" in ckptmon("inspect", path, "--tensor", "fc.weight").stdout
 
 
+def test_no_count_of_nan_is_given_for_what_was_not_read(tmp_path):
+    np.savez(tmp_path / "some.npz", w=np.ones(2), text=np.array(["a"]))
+    np.savez(tmp_path / "none.npz", text=np.array(["a"]))
+    some, none = (ckptmon("inspect", tmp_path / name, "--stats").stdout for name in ("some.npz", "none.npz"))
+    assert "1 of 2 tensors could not be read\n0 NaN, 0 infinite in the 1 tensor that could be read" in some
+    assert none.endswith("1 of 1 tensor could not be read\n")
+    assert json.loads(ckptmon("inspect", tmp_path / "some.npz", "--json").stdout)["unread_tensors"] == 1
+
+
 def test_trouble_is_one_sentence(path):
     assert "nearest: fc.weight" in ckptmon("inspect", path, "--tensor", "fc.wieght", exits=2).stderr
     path.write_bytes(path.read_bytes()[:-30])

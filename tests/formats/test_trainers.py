@@ -11,7 +11,7 @@ from monitor.formats import limits
 from monitor.formats.replicas import compare_replicas
 from monitor.naming.scan import Scanner
 from monitor.naming.settings import Grouping
-from tests.formats.helpers import assert_holds, assert_refused, read, save_dtensor_ranks
+from tests.formats.helpers import assert_holds, assert_refused, fake_rank, read, save_dtensor_ranks
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -99,6 +99,43 @@ def test_flat_dcp_keys_of_the_optimizer_are_not_weights(tmp_path):
 def test_any_world_size_gives_the_same_tensors(tmp_path, world, axis):
     tensors = {"large": torch.randn(1100, 701), "fewer_rows_than_ranks": torch.randn(2, 2).bfloat16()}
     assert_holds(read(save_dtensor_ranks(tmp_path, tensors, world, axis)), tensors)
+
+
+def test_sharded_tensors_of_the_first_fsdp(tmp_path):
+    from torch.distributed._shard import sharded_tensor
+
+    whole = torch.randn(4, 3)
+    where = [sharded_tensor.ShardMetadata([2 * rank, 0], [2, 3], f"rank:{rank}/cpu") for rank in (0, 1)]
+    stated = sharded_tensor.ShardedTensorMetadata(where, whole.shape, sharded_tensor.TensorProperties(torch.float32))
+    for rank in (0, 1):
+        with fake_rank(rank, 2):
+            local = [sharded_tensor.Shard(whole[2 * rank :][:2].clone(), where[rank])]
+            tensor = sharded_tensor.ShardedTensor._init_from_local_shards_and_global_metadata(local, stated)
+            save(tmp_path / f"model_rank{rank}.pt", {"w": tensor})
+    assert_holds(read(tmp_path), {"w": whole})
+
+
+def test_the_mesh_of_older_releases_is_a_tensor_of_ranks(tmp_path, monkeypatch):
+    from torch.distributed.tensor import DeviceMesh
+
+    def older(mesh):
+        return {"mesh": torch.arange(2), "_coordinate_on_dim": list(mesh.get_coordinate())}
+
+    monkeypatch.setattr(DeviceMesh, "__getstate__", older)
+    tensors = {"w": torch.randn(3, 2)}
+    assert_holds(read(save_dtensor_ranks(tmp_path, tensors, 2)), tensors)
+
+
+def test_partial_sums_are_unread(tmp_path):
+    from torch.distributed.tensor import DTensor, Partial, Shard
+
+    for rank in (0, 1):
+        with fake_rank(rank, 2) as mesh:
+            placements = {"w": Shard(0), "sum": Partial()}
+            state = {name: DTensor.from_local(torch.ones(2), mesh, [where]) for name, where in placements.items()}
+            save(tmp_path / f"rank{rank}.pt", state)
+    read(tmp_path).require_readable()
+    assert read(tmp_path).unread == {"sum": "its placement is Partial"}
 
 
 def test_content_decides_whether_a_file_holds_weights(tmp_path):

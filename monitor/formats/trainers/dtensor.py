@@ -18,7 +18,7 @@ from monitor.formats.pytorch import TorchFile
 from monitor.formats.registry import Format
 from monitor.formats.torch.pickled_tensors import NUMBERS, typed
 from monitor.formats.torch.placements import UnknownPlacement, is_distributed, placement_of
-from monitor.formats.torch.rank_files import common_step, copies_of, reading_rank, require_ranks
+from monitor.formats.torch.rank_files import common_step, copies_of, reading_rank, require_ranks, side_by_side
 from monitor.formats.torch.weights import Weights
 from monitor.storage.files import Files
 
@@ -112,6 +112,9 @@ def _join(folder: Path, names: Mapping[int, str], world: int, files: Files, opti
             described.append(pytorch.describe(weights, file.number))
         if max(meshes, default=0) > len(names):
             require_ranks(folder, names, max(meshes))
+    if not any(held.distributed for held in parts.values()):  # nothing says how the ranks' tensors are related
+        loaded = ((rank, pytorch.load_file(folder / name, files)) for rank, name in names.items())
+        return side_by_side(folder, "pytorch", {f"rank_{rank}": file.checkpoint(options) for rank, file in loaded})
     tensors = {name: _whole(folder, name, held) for name, held in parts.items()}
     return Checkpoint(
         folder,
@@ -129,6 +132,8 @@ def _add(parts: dict[str, _Parts], rank: str, file: TorchFile, weights: Weights,
     name, pickled = tensor.name, weights.pickled[tensor.name]
     if not is_distributed(pickled):
         held = parts.setdefault(name, _Parts(tensor, tensor.shape, distributed=False))
+        if held.distributed or held.shape != tensor.shape:
+            held.unread = "the ranks hold different parts of it, and do not say which"
         held.blocks[(), ()][rank] = tensor
         return 1
     try:
