@@ -13,7 +13,7 @@ run: .venv/.run
 
 test: .venv/.test
 	$(BIN)/python -m compileall -q monitor
-	$(BIN)/pytest -n 3 --dist loadfile $(ARGS)
+	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-quick: .venv/.test
 	$(BIN)/pytest -n 2 --dist loadfile -m "not slow" $(ARGS)

@@ -65,7 +65,7 @@ class DatabaseFile:
     def was_replaced(self) -> bool:
         """True once for each replacement, after which the path may be opened anew."""
         with self._lock:
-            if self._connection is None or _inode(self.path) == self._inode:
+            if self._connection is None or not _is_other_file(self.path, self._inode):
                 return False
             # The old file may have been moved aside to be kept, so it gets its last transactions.
             with suppress(sqlite3.Error):
@@ -106,3 +106,11 @@ def _inode(path: Path) -> tuple[int, int] | None:
     except OSError:
         return None
     return found.st_dev, found.st_ino
+
+
+def _is_other_file(path: Path, inode: tuple[int, int] | None) -> bool:
+    try:
+        found = path.stat()
+    except OSError as error:
+        return isinstance(error, FileNotFoundError | NotADirectoryError)  # any other error says nothing of the file
+    return (found.st_dev, found.st_ino) != inode

@@ -42,6 +42,8 @@ def pytest_collection_modifyitems(config, items):
             or _SLOW_CASES.search(item.name)
         ):
             item.add_marker(pytest.mark.slow)
+    # The longest files go first, so that no worker is left alone with one at the end.
+    items.sort(key=lambda item: SLOW_PATHS.isdisjoint(item.path.relative_to(config.rootpath).parts))
 
 
 @cache

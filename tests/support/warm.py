@@ -20,13 +20,18 @@ from pathlib import Path
 
 PRELOADED = [
     "alembic.command",
+    "fastapi",
+    "jinja2",
+    "monitor.api",
     "monitor.cli",
     "monitor.config.loading",
     "monitor.daemon.app",
+    "monitor.web.app",
     "psycopg",
     "rich.progress",
     "rich.table",
     "sqlalchemy.dialects.postgresql.psycopg",
+    "uvicorn",
 ]
 _READ_AT_START = ("PYTHON", "LD_", "LANG", "LC_", "TZ", "OMP_", "OPENBLAS_", "NUMBA_", "PROMETHEUS_")
 _lock = threading.Lock()
