@@ -5,7 +5,23 @@ import sys
 
 import typer
 
-from monitor.cli import ack, check, demo, diff, discover, findings, history, inspect, probe, run, status, verify
+from monitor.cli import (
+    ack,
+    check,
+    demo,
+    diff,
+    discover,
+    findings,
+    history,
+    inspect,
+    probe,
+    report,
+    run,
+    serve,
+    status,
+    token,
+    verify,
+)
 from monitor.errors import UserError
 from monitor.util.gc import collect_seldom
 from monitor.util.text import printable
@@ -27,6 +43,8 @@ for command in (
     history.history,
     findings.findings,
     ack.ack,
+    report.report,
+    serve.serve,
     diff.diff,
     inspect.inspect,
     verify.verify,
@@ -35,6 +53,7 @@ for command in (
     demo.demo,
 ):
     app.command()(command)
+app.add_typer(token.app, name="token")
 
 
 def _print_version(wanted: bool) -> None:

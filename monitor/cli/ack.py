@@ -1,5 +1,7 @@
 """`ckptmon ack`."""
 
+import getpass
+import os
 import time
 from typing import TYPE_CHECKING, Annotated
 
@@ -8,12 +10,14 @@ import typer
 from monitor.cli import options, reporting
 from monitor.cli.output import print_json, say
 from monitor.errors import UserError
-from monitor.util.text import counted, some_of
+from monitor.util.text import counted, printable, some_of
 
 if TYPE_CHECKING:
     from sqlalchemy import Connection
 
-    from monitor.store.database import Record
+    from monitor.reports.records import Finding, Stream
+
+_LONGEST_TEXT = 2000
 
 
 def ack(
@@ -29,6 +33,10 @@ def ack(
     reset_baseline: Annotated[
         bool, typer.Option("--reset-baseline", help="The change was intended: learn anew what is usual there.")
     ] = False,
+    by: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Who acknowledges them. [default: your login name]")
+    ] = None,
+    note: Annotated[str | None, typer.Option(metavar="TEXT", help="Why, for the record.")] = None,
     site: reporting.Site = None,
     as_json: options.Json = False,
     config: options.Config = None,
@@ -36,28 +44,28 @@ def ack(
     state_dir: options.StateDir = None,
 ) -> None:
     """Close findings that you have seen, which ends their alerts."""
-    from monitor.reports import lookup
-    from monitor.reports import queries as reports
+    from monitor.reports import findings as reports
+    from monitor.reports import lookup, records
     from monitor.store import baselines, findings
 
     if bool(ids) + everything + (stream is not None or bool(rule)) != 1:
         raise UserError("say which findings, in one way: by their IDs, by --stream and --rule, or with --all.")
+    by, note = _recorded("--by", by) or _login_name(), _recorded("--note", note)
     with reporting.opened(config, db, state_dir) as database:
         with database.reading() as connection:
             streams = lookup.streams_at(connection, site)
             chosen, named = (streams, []) if stream is None else _named(streams, stream)
             stream_ids = {row.id for row in chosen}
-            rows = _by_id(connection, ids, stream_ids) if ids else reports.findings(connection, stream_ids, rule or ())
+            rows = _by_id(connection, ids, stream_ids) if ids else reports.listed(connection, stream_ids, rule or ())
         finding_ids = [row.finding_id for row in rows]
         concerned = {row.stream_id for row in rows} | {row.id for row in named}
         with database.writing() as connection:
             reset = baselines.reset(connection, concerned) if reset_baseline else []
-            for finding_id in finding_ids:
-                findings.acknowledge(connection, [finding_id], time.time())
-            rows = reports.findings_by_id(connection, finding_ids)
+            findings.acknowledge(connection, finding_ids, time.time(), by, note)
+            rows = reports.by_id(connection, finding_ids)
     if as_json:
         places = [{"site": row.site, "stream": row.name, "client": row.client} for row in reset]
-        print_json({"acknowledged": [reports.finding_fields(row) for row in rows], "baselines_reset": places})
+        print_json({"acknowledged": [records.as_json(row) for row in rows], "baselines_reset": places})
         return
     reporting.print_findings(rows, time.time(), with_site=len({row.site for row in streams}) > 1)
     if rows:
@@ -67,21 +75,32 @@ def ack(
         say(f"Reset the baseline of {row.name}.")
 
 
-def _named(streams: list["Record"], text: str) -> tuple[list["Record"], list["Record"]]:
+def _recorded(option: str, text: str | None) -> str | None:
+    if text and len(text) > _LONGEST_TEXT:
+        raise UserError(f"{option} has {len(text):,} characters; give at most {_LONGEST_TEXT:,}.")
+    return printable((text or "").strip()) or None
+
+
+def _login_name() -> str:
+    """Under sudo, that of the person: the command often has to run as the daemon's user."""
+    try:
+        return printable(os.environ.get("SUDO_USER") or getpass.getuser())
+    except (KeyError, OSError):  # a container's user may have no name
+        return f"uid {os.getuid()}"
+
+
+def _named(streams: list["Stream"], text: str) -> tuple[list["Stream"], list["Stream"]]:
     """The streams whose findings are meant, and those whose baseline is meant even if they have none."""
     from monitor.reports import lookup
 
-    subject, *others = lookup.find(streams, text)
-    if others:
-        sites = dict.fromkeys(site for each in (subject, *others) for site in each.sites)
-        raise lookup.Unclear(f"several sites have a '{subject.name}'; choose one with --site:", sites)
+    subject = lookup.find_one(streams, text)
     return list(subject.streams), subject.global_streams if subject.federation_id else list(subject.streams)
 
 
-def _by_id(connection: "Connection", ids: list[int], stream_ids: set[int]) -> list["Record"]:
-    from monitor.reports import queries as reports
+def _by_id(connection: "Connection", ids: list[int], stream_ids: set[int]) -> list["Finding"]:
+    from monitor.reports import findings as reports
 
-    rows = [row for row in reports.findings_by_id(connection, ids) if row.stream_id in stream_ids]
+    rows = [row for row in reports.by_id(connection, ids) if row.stream_id in stream_ids]
     if unknown := sorted(set(ids) - {row.finding_id for row in rows}):
         listed = some_of([str(number) for number in unknown])
         raise UserError(f"there is no finding {listed} here, so nothing was changed; `ckptmon findings` lists the IDs.")

@@ -1,9 +1,10 @@
-"""Sparklines and maps. A cell's shape says everything; its colour only repeats that."""
+"""Sparklines and maps for the terminal. A cell's glyph carries its meaning, and colour only repeats it."""
 
 import math
+import re
 import shutil
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -11,13 +12,12 @@ from rich.cells import cell_len
 from rich.text import Text
 
 from monitor.cli.output import console, figure
+from monitor.reports.scale import BARS, full_range, level
 from monitor.util.text import printable
 
-BARS = "▁▂▃▄▅▆▇█"
 ALARM, NOTICE = "bold bright_white on red", "bold black on yellow"
 # From blue to orange, all of middling brightness, so that they show on a light ground and on a dark one.
 _COLOURS = [f"color({number})" for number in (26, 32, 37, 36, 71, 142, 178, 208)]
-_LEAST_RANGE = 10.0
 _LEAST_CELLS, _WIDEST_CELL, _LEAST_LABEL, _GAP = 20, 3, 12, 2
 
 
@@ -35,33 +35,25 @@ NON_FINITE = Mark("N", ALARM, "NaN or infinity")
 
 @dataclass(frozen=True, slots=True)
 class Scale:
-    """Logarithmic."""
+    """A logarithmic scale of bars."""
 
     low: float
     high: float
 
     @classmethod
     def over(cls, values: Iterable[float | None]) -> Self:
-        """At least tenfold, so that a steady run looks steady, and deaf to a few values near zero."""
-        known = sorted(value for value in values if value) or [1.0]
-        low, high = known[len(known) // 20], known[-1]
-        margin = math.sqrt(max(1.0, _LEAST_RANGE * (low / high)))
-        return cls(
-            max(low / margin, sys.float_info.min), min(max(high * margin, sys.float_info.min), sys.float_info.max)
-        )
+        return cls(*full_range(values))
 
     def mark(self, value: float) -> Mark:
-        low, high = math.log(self.low), math.log(self.high)
-        share = (math.log(max(value, self.low)) - low) / ((high - low) or 1)
-        level = min(int(share * len(BARS)), len(BARS) - 1)
-        return Mark(BARS[level], _COLOURS[level])
+        index = level(value, self.low, self.high)
+        return Mark(BARS[index], _COLOURS[index])
 
     def legend(self, what: str) -> Text:
         return Text.assemble(f"{figure(self.low)} ", *zip(BARS, _COLOURS, strict=True), f" {figure(self.high)}  {what}")
 
 
 def sparkline(changes: Sequence[tuple[float | None, int]]) -> Text:
-    """Of pairs of a relative change and a count of non-finite elements."""
+    """A bar for each pair of a relative change and a count of non-finite elements."""
     scale = Scale.over(change for change, _ in changes)
     marks = (
         NON_FINITE if nonfinite else BLANK if change is None else scale.mark(change) if change else STILL
@@ -88,9 +80,12 @@ def room(labels: Iterable[str] = (), after: int = 0) -> int:
 
 
 def _shortened(label: str, width: int) -> str:
-    """The start goes, which is what the names in one map most often share."""
+    """Drop whole words from the start, which is what the names in one map most often share."""
     if cell_len(label) <= width:
         return label
+    for word in re.finditer(r"(?<=[./ ])[^./ ]", label):
+        if cell_len(rest := label[word.start() :]) < width:
+            return f"…{rest}"
     label = label[-width:]
     while cell_len(label) >= width:
         label = label[1:]
@@ -146,7 +141,3 @@ def print_legend(scale: Text | None, lines: Sequence[Line]) -> None:
         row.append("   " if row else "").append(entry)
     if row:
         out.print(row)
-
-
-def most_notable(ranks: Mapping[str, tuple[float, ...]], top: int) -> set[str]:
-    return set(sorted(ranks, key=ranks.__getitem__, reverse=True)[: top or None])

@@ -42,14 +42,14 @@ def demo(
     raise typer.Exit(0 if found else 1)
 
 
-def _turn_deaf() -> None:
-    """An impatient Ctrl-C must not cut the cleaning up short."""
+def _ignore_signals() -> None:
+    """A second Ctrl-C must not interrupt the cleaning up."""
     for ending in _ENDINGS:
         signal.signal(ending, signal.SIG_IGN)
 
 
 def _leave(number: int, _: object) -> None:
-    _turn_deaf()
+    _ignore_signals()
     sys.exit(128 + number)
 
 
@@ -65,7 +65,7 @@ def _folder(keep: bool) -> Iterator[Path]:
             print(f"The demo's folder is kept: {folder}", file=sys.stderr)
         raise
     finally:
-        _turn_deaf()
+        _ignore_signals()
         if not keep:
             shutil.rmtree(folder, ignore_errors=True)
 
@@ -73,24 +73,25 @@ def _folder(keep: bool) -> Iterator[Path]:
 def _report(stage: "Stage", accuracies: list[float], keep: bool, as_json: bool) -> bool:
     """Whether the history names the client that did turn bad."""
     from monitor.demo.simulation import DEMO_FAULT as FAULT
-    from monitor.reports import lookup
-    from monitor.reports import queries as reports
-    from monitor.reports.timelines import Steps, Tensors
+    from monitor.reports import lookup, records
+    from monitor.reports.diffs import ALL_TENSORS
+    from monitor.reports.findings import listed
+    from monitor.reports.sql import ALL_STEPS
     from monitor.store import address
     from monitor.store.database import Database
 
     with closing(Database(address.parse(str(stage.database)))) as database, database.reading() as connection:
         (federation,) = lookup.federations_of(lookup.streams_at(connection, None))
-        findings = reports.findings(connection, federation.stream_ids)
+        findings = listed(connection, federation.stream_ids)
         if not as_json:
-            print_subject(connection, federation, Steps(), Tensors(), top=0)
-    named = {row.client: row.step for row in reversed(findings) if row.client is not None}
+            print_subject(connection, federation, ALL_STEPS, ALL_TENSORS, top=0)
+    named = {row.client: row.step for row in reversed(findings) if row.client is not None and row.is_trouble}
     if as_json:
         print_json(
             {
                 "named": sorted(named),
                 "fault": {"client": FAULT.client, "kind": FAULT.kind, "round": FAULT.start},
-                "findings": [reports.finding_fields(row) for row in findings],
+                "findings": [records.as_json(row) for row in findings],
                 "accuracies": accuracies,
                 "folder": str(stage.folder) if keep else None,
             }
@@ -101,11 +102,23 @@ def _report(stage: "Stage", accuracies: list[float], keep: bool, as_json: bool) 
     say(f"ckptmon named {verdict}.", "bold")
     say(f"In truth, {FAULT.client} reversed its updates from round {FAULT.start} on.")
     say(f"The model's accuracy was {accuracies[FAULT.start - 1]:.0%} before that, and {accuracies[-1]:.0%} at the end.")
+    say()
     if keep:
-        say()
-        say("Try these, and delete the folder when you are done:")
-        for command in ("status", "findings", f"history {FAULT.client}"):
-            print(f"  ckptmon {command} --db {shlex.quote(str(stage.database))}")  # unfolded, so that it pastes
+        _print_next_steps(stage, FAULT.client)
     else:
-        say("With --keep, the files and the history stay for you to explore.", "dim")
+        say("With --keep the history stays, and `ckptmon serve` shows it in a browser.", "dim")
     return FAULT.client in named
+
+
+def _print_next_steps(stage: "Stage", client: str) -> None:
+    """The commands are not wrapped, so that they can be pasted."""
+    program = "ckptmon"
+    if Path(sys.argv[0]).name == program and not shutil.which(program):  # as under `make demo`
+        program = shlex.quote(str(Path(sys.argv[0]).absolute()))
+    database = f"--db {shlex.quote(str(stage.database))}"
+    say(f"Try these, and delete {stage.folder} when you are done:")
+    for command in ("status", "findings", f"history {client}"):
+        print(f"  {program} {command} {database}")
+    say()
+    say("To see the pages, run this and open http://127.0.0.1:9753/ in a browser:", "bold")
+    print(f"  {program} serve {database}")

@@ -1,123 +1,144 @@
-"""A stream's layers by step."""
+"""Draws a stream's layers by step in the terminal."""
 
-from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
 from sqlalchemy import Connection
 
 from monitor.cli import charts
 from monitor.cli.charts import ALARM, BLANK, NAN, NOTICE, STILL, Line, Mark, Scale
 from monitor.cli.output import figure, print_table, say
-from monitor.diff.results import DiffKind
-from monitor.reports import timelines
-from monitor.reports.lookup import natural
-from monitor.reports.timelines import KINDS, Steps, Tensors
-from monitor.store.database import Record
+from monitor.reports import diffs, layer_map
+from monitor.reports.diffs import TensorFilter
+from monitor.reports.findings import at_saves
+from monitor.reports.layer_map import Cell, LayerMap, RowKind
+from monitor.reports.records import Finding, Save, Stream
+from monitor.reports.scale import typical_range
+from monitor.reports.sql import ALL_STEPS, Steps
 from monitor.util.text import counted
 
 _WHOLE, _FINDINGS, _CORNER = "whole model", "findings", "Step"
-_INFINITE = Mark("I", ALARM, "infinity")
+_MOST_ATTEMPTS = 3
 _ANY_NON_FINITE = Mark("X", ALARM, "NaN or infinity somewhere")
 _UNMEASURED = Mark("*", "bold", "changed, size undefined")
 _FINDING = Mark("!", "bold red", "a finding was raised")
-_BY_KIND = {
-    DiffKind.ADDED: Mark("+", "green", "added"),
-    DiffKind.REMOVED: Mark("-", NOTICE, "removed"),
-    DiffKind.SHAPE_CHANGED: Mark("S", NOTICE, "shape changed"),
-    DiffKind.UNCHANGED: STILL,
+_MARKS = {
+    Cell.NAN: NAN,
+    Cell.INFINITE: Mark("I", ALARM, "infinity"),
+    Cell.ADDED: Mark("+", "green", "added"),
+    Cell.REMOVED: Mark("-", NOTICE, "removed"),
+    Cell.SHAPE_CHANGED: Mark("S", NOTICE, "shape changed"),
+    Cell.UNCHANGED: STILL,
+    Cell.ABSENT: BLANK,
 }
 
 
 def print_heat_map(
-    connection: Connection, stream: Record, findings: Sequence[Record], steps: Steps, which: Tensors, top: int
+    connection: Connection, stream: Stream, findings: Sequence[Finding], steps: Steps, which: TensorFilter, top: int
 ) -> None:
-    saves = timelines.saves(connection, stream.id, steps, which)
+    """One map for each of the latest attempts, all on one scale."""
+    saves = diffs.saves(connection, stream.id, steps, which)
     if not saves:
-        say("Nothing fits these options." if steps != Steps() or which.hold() else "No checkpoint could be compared.")
+        is_filtered = steps != ALL_STEPS or which.conditions()
+        say("Nothing fits these options." if is_filtered else "No checkpoint could be compared.")
         return
-    # The labels decide how many saves fit, and the saves which labels there are.
-    cells = timelines.cells(connection, [save.id for save in _window(saves, steps, charts.room())], which)
-    shown = _window(saves, steps, charts.room([_WHOLE, *{cell.name for cell in cells}]))
-    shown_ids = {save.id for save in shown}
-    by_name: defaultdict[str, dict[int, Record]] = defaultdict(dict)
-    for cell in cells:
-        if cell.diff_id in shown_ids:
-            by_name[cell.name][cell.diff_id] = cell
-    names = charts.most_notable({name: _rank(list(row.values())) for name, row in by_name.items()}, top)
-    moved = [cell for name in names for cell in by_name[name].values() if KINDS[cell.kind] == DiffKind.VALUE_CHANGED]
-    scale = Scale.over(row.relative_change for row in (*moved, *(save for save in shown if save.value_changed)))
-    lines = [
-        Line(name, [_mark(by_name[name].get(save.id), scale) for save in shown]) for name in sorted(names, key=natural)
-    ]
-    lines.append(Line(_WHOLE, [_overall(save, scale) for save in shown], style="bold"))
-    if troubled := {row.step for row in findings} & {save.step for save in shown}:
-        lines.append(Line(_FINDINGS, [_FINDING if save.step in troubled else BLANK for save in shown], style="bold"))
-    charts.print_map(_CORNER, [save.step for save in shown], lines)
-    unit = "layer" if which.ids is None else "tensor"
+    attempts = sorted({save.attempt for save in saves})
+    saves_of = {attempt: [save for save in saves if save.attempt == attempt] for attempt in attempts[-_MOST_ATTEMPTS:]}
+    maps = {attempt: _fitted_map(connection, own, steps, which, top) for attempt, own in saves_of.items()}
+    scale = Scale(*typical_range(change for each in maps.values() for change in each.changes()))
+    marked = {save.diff_id for save, finding in at_saves(findings, saves) if finding.is_trouble}
+    all_lines, remarks = [], []
+    for attempt, each in maps.items():
+        prefix = "" if attempts == [diffs.FIRST_ATTEMPT] else f"Attempt {attempt}"
+        if prefix:
+            say()
+            say(prefix, "bold")
+        lines = _lines(each, marked, scale)
+        charts.print_map(_CORNER, [save.step for save in each.saves], lines)
+        all_lines += lines
+        remarks += [f"{prefix}: {text}" if prefix else text for text in _remarks(each, len(saves_of[attempt]), which)]
     what = "relative change" + (", the largest in the layer" if which.ids is None else "")
-    charts.print_legend(scale.legend(what), lines)
-    if len(shown) < len(saves):
-        span = f"Steps {shown[0].step} to {shown[-1].step}"
-        say(f"{span}: {len(shown)} of {len(saves):,} saves (--from and --to show others)", "dim")
-    if len(names) < len(by_name):
-        say(f"{counted(len(by_name) - len(names), f'quieter {unit}')} left out (--top 0 shows all)", "dim")
-    if pruned := sum(save.pruned for save in shown):
-        say(f"retention_days has dropped the per-tensor rows of {counted(pruned, 'save')}", "dim")
-    if which.ids is not None and len(by_name) == 1:
-        _print_figures(connection, stream, shown, which)
+    charts.print_legend(scale.legend(what), all_lines)
+    if any(row.kind == RowKind.STILL_PART for each in maps.values() for row in each.rows):
+        remarks.append("A part that hardly moves has a row of its own, so that its layer does not hide it")
+    if earlier := len(attempts) - len(maps):
+        remarks.append(f"{counted(earlier, 'earlier attempt')} left out (--attempt N shows one)")
+    for remark in remarks:
+        say(remark, "dim")
+    latest = maps[attempts[-1]]
+    if which.ids is not None and len(latest.rows) + latest.left_out == 1:
+        _print_figures(connection, stream, latest.saves, replace(steps, attempt=attempts[-1]), which)
 
 
-def _window(saves: list[Record], steps: Steps, most: int) -> list[Record]:
+def _fitted_map(connection: Connection, saves: list[Save], steps: Steps, which: TensorFilter, top: int) -> LayerMap:
+    """The labels decide how many saves fit, and the saves which labels there are, so this narrows until both agree."""
+    group = layer_map.by_layer if which.ids is None else layer_map.by_tensor
+    grid = layer_map.read_grid(connection, _window(saves, steps, charts.room()), which)
+    while True:
+        drawn = group(grid, top)
+        room = charts.room([_WHOLE, *(row.name for row in drawn.rows)])
+        if len(grid.saves) <= room:
+            return drawn
+        grid = grid.of_saves(_window(saves, steps, room))
+
+
+def _window(saves: list[Save], steps: Steps, most: int) -> list[Save]:
     """The latest are those recorded last: a resumed run's present is below its highest step."""
 
-    def in_order(rows: list[Record]) -> list[Record]:
-        return sorted(rows, key=lambda save: (save.epoch, save.step, save.id))
+    def in_order(rows: list[Save]) -> list[Save]:
+        return sorted(rows, key=lambda save: save.order)
 
     if steps.from_start:
         return in_order(saves)[:most]
     return in_order(saves[-most:]) if steps.last is None else in_order(saves)[-most:]
 
 
-def _rank(cells: list[Record]) -> tuple[float, ...]:
-    return (
-        sum(bool(cell.nan_elements or cell.inf_elements) for cell in cells),
-        any(KINDS[cell.kind] in (DiffKind.REMOVED, DiffKind.SHAPE_CHANGED) for cell in cells),
-        max(cell.relative_change or 0 for cell in cells),
-    )
+def _lines(drawn: LayerMap, marked: set[int], scale: Scale) -> list[Line]:
+    lines = [
+        Line(row.name, [_mark(cell, change, scale) for cell, change in zip(row.cells, row.changes, strict=True)])
+        for row in drawn.rows
+    ]
+    whole = [
+        _ANY_NON_FINITE if save.nonfinite_elements else _mark(layer_map.overall_cell(save), save.relative_change, scale)
+        for save in drawn.saves
+    ]
+    lines.append(Line(_WHOLE, whole, style="bold"))
+    if any(save.diff_id in marked for save in drawn.saves):
+        lines.append(Line(_FINDINGS, [_FINDING if s.diff_id in marked else BLANK for s in drawn.saves], style="bold"))
+    return lines
 
 
-def _mark(cell: Record | None, scale: Scale) -> Mark:
-    if cell is None:
-        return BLANK
-    if cell.nan_elements or cell.inf_elements:
-        return NAN if cell.nan_elements else _INFINITE
-    return _BY_KIND.get(KINDS[cell.kind]) or _sized(cell.relative_change, scale)
+def _mark(cell: Cell, change: float | None, scale: Scale) -> Mark:
+    return _MARKS.get(cell) or (scale.mark(change) if change else _UNMEASURED)
 
 
-def _overall(save: Record, scale: Scale) -> Mark:
-    if save.nonfinite_elements:
-        return _ANY_NON_FINITE
-    if save.value_changed:
-        return _sized(save.relative_change, scale)
-    return next((mark for kind, mark in _BY_KIND.items() if getattr(save, kind, 0)), STILL)
+def _remarks(drawn: LayerMap, save_count: int, which: TensorFilter) -> list[str]:
+    shown, remarks = drawn.saves, []
+    if len(shown) < save_count:
+        span = f"Steps {shown[0].step} to {shown[-1].step}"
+        remarks.append(f"{span}: {len(shown)} of {save_count:,} saves (--from and --to show others)")
+    if drawn.left_out:
+        unit = "quieter layer" if which.ids is None else "quieter tensor"
+        remarks.append(f"{counted(drawn.left_out, unit)} left out (--top 0 shows all)")
+    if pruned := sum(save.pruned for save in shown):
+        remarks.append(f"retention_days has dropped the per-tensor rows of {counted(pruned, 'save')}")
+    return remarks
 
 
-def _sized(change: float | None, scale: Scale) -> Mark:
-    return scale.mark(change) if change else _UNMEASURED
-
-
-def _print_figures(connection: Connection, stream: Record, shown: list[Record], which: Tensors) -> None:
-    """Of a single tensor there is room for the numbers."""
-    span, diff_ids = Steps(min(s.step for s in shown), max(s.step for s in shown)), {save.id for save in shown}
+def _print_figures(
+    connection: Connection, stream: Stream, shown: Sequence[Save], steps: Steps, which: TensorFilter
+) -> None:
+    """For a single tensor there is room for the numbers."""
+    diff_ids = {save.diff_id for save in shown}
     rows = [
         (
             str(row.step),
             row.kind,
-            *map(figure, (row.relative_change, row.max_abs_diff, row.changed_elements)),
+            *map(figure, (row.relative_change, row.max_abs_diff, row.new_norm, row.max_abs, row.changed_elements)),
             *map(figure, (row.nan_elements, row.inf_elements)),
         )
-        for row in timelines.tensor_rows(connection, [stream.id], span, which)
+        for row in diffs.tensor_rows(connection, [stream.id], steps, which)
         if row.diff_id in diff_ids
     ]
     say()
-    print_table((">Step", "Kind", ">Relative", ">Max diff", ">Changed", ">NaN", ">Inf"), rows)
+    print_table((">Step", "Kind", ">Relative", ">Max diff", ">Norm", ">Largest", ">Changed", ">NaN", ">Inf"), rows)

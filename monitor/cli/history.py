@@ -1,30 +1,28 @@
 """`ckptmon history`."""
 
-import json
 import time
-from contextlib import closing
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from monitor.cli import export, options, reporting
-from monitor.cli.output import say
+from monitor.cli.output import print_json, say
 from monitor.diff.results import DiffKind
 from monitor.errors import UserError
-from monitor.util.text import some_of
 
 if TYPE_CHECKING:
     from sqlalchemy import Connection
 
+    from monitor.reports.diffs import TensorFilter
     from monitor.reports.lookup import Subject
-    from monitor.reports.timelines import Steps, Tensors
-    from monitor.store.database import Record
+    from monitor.reports.shares import RoundShares
+    from monitor.reports.sql import Steps
 
 _STEP: dict[str, Any] = {"metavar": "STEP", "callback": reporting.storable}
 
 
 def history(
-    stream: Annotated[str, typer.Argument(help="Any unambiguous part of a stream's or a federation's name.")],
+    stream: Annotated[str, typer.Argument(help=reporting.STREAM_HELP)],
     tensor: Annotated[
         list[str] | None, typer.Option(metavar="GLOB", help="Show these tensors, or those of this layer. Repeatable.")
     ] = None,
@@ -34,7 +32,16 @@ def history(
     ] = None,
     first: Annotated[int | None, typer.Option("--from", help="Start at this step or round.", **_STEP)] = None,
     last: Annotated[int | None, typer.Option("--to", help="End with this step or round.", **_STEP)] = None,
+    attempt: Annotated[
+        int | None, typer.Option(metavar="N", callback=reporting.storable, help="Only this attempt of a restarted run.")
+    ] = None,
     layers: Annotated[bool, typer.Option("--layers", help="Of a federation, show the global model's layers.")] = False,
+    number: Annotated[
+        int | None,
+        typer.Option(
+            "--round", metavar="N", callback=reporting.storable, help="Rank this round's clients by share, per layer."
+        ),
+    ] = None,
     top: Annotated[int, typer.Option(min=0, help="Rows in a map, the most eventful; 0 for all.")] = 50,
     site: reporting.Site = None,
     as_json: options.Json = False,
@@ -44,55 +51,49 @@ def history(
     state_dir: options.StateDir = None,
 ) -> None:
     """Map layers by step, or a federation's clients by round."""
-    from monitor.reports import lookup, timelines
+    from monitor.reports import diffs, lookup, shares
+    from monitor.reports.history import federation_named, subjects
+    from monitor.reports.sql import Steps
 
     if as_json and as_csv:
         raise UserError("give --json or --csv, not both.")
     if first is not None and last is not None and first > last:
         raise UserError(f"--from {first} is after --to {last}; swap them.")
-    steps = timelines.Steps(first, last)
+    if number is not None and (tensor or kind or first is not None or last is not None):
+        raise UserError("--round shows one whole round; leave out --tensor, --kind, --from and --to.")
+    steps = Steps(first, last, attempt)
     with reporting.opened(config, db, state_dir) as database, database.reading() as connection:
         streams = lookup.streams_at(connection, site)
-        found = lookup.find(streams, stream)
-        subjects = _global_models(found) if layers or tensor or kind else _federations(found, streams)
-        which = timelines.Tensors(timelines.tensor_ids(connection, tensor) if tensor else None, kind or ())
-        if tensor and not which.ids:
-            raise UserError(f"no tensor or layer matches {some_of(tensor)}; for part of a name, write '*part*'.")
-        if as_json or as_csv:
-            _export(connection, subjects, steps, which, as_csv)
+        if number is not None:
+            _rank(shares.of_round(connection, federation_named(streams, stream), number), top, as_json, as_csv)
             return
-        for index, subject in enumerate(subjects):
+        chosen = subjects(streams, stream, layers=bool(layers or tensor or kind))
+        if attempt is not None and chosen[0].federation_id:
+            raise UserError("each attempt of a federation is a federation of its own; name that, without --attempt.")
+        which = diffs.tensor_filter(connection, tensor or (), kind or ())
+        if as_json or as_csv:
+            _export(connection, chosen, steps, which, as_csv)
+            return
+        for index, subject in enumerate(chosen):
             if index:
                 say()
             print_subject(connection, subject, steps, which, top, with_site=len({row.site for row in streams}) > 1)
 
 
-def _federations(found: list["Subject"], streams: list["Record"]) -> list["Subject"]:
-    """A global model stands for its federation."""
-    from monitor.reports.lookup import federations_of
-
-    whole = {row.id: each for each in federations_of(streams) for row in each.global_streams}
-    subjects = (whole.get(each.streams[0].id, each) for each in found)
-    return list({each.streams[0].id: each for each in subjects}.values())
-
-
-def _global_models(found: list["Subject"]) -> list["Subject"]:
-    from monitor.reports.lookup import Subject
-
-    rows = [row for each in found for row in (each.global_streams if each.federation_id else each.streams)]
-    if not rows:
-        raise UserError(f"{found[0].name}: no global model is recorded here; name one of its clients.")
-    return [Subject(row.name, [row]) for row in rows]
-
-
 def print_subject(
-    connection: "Connection", subject: "Subject", steps: "Steps", which: "Tensors", top: int, with_site: bool = False
+    connection: "Connection",
+    subject: "Subject",
+    steps: "Steps",
+    which: "TensorFilter",
+    top: int,
+    with_site: bool = False,
 ) -> None:
+    """The map of a stream or the grid of a federation, and its open findings."""
     from monitor.cli.grid import print_grid
     from monitor.cli.heatmap import print_heat_map
-    from monitor.reports import queries as reports
+    from monitor.reports.findings import listed
 
-    findings = reports.findings(connection, subject.stream_ids, closed_too=True)
+    findings = listed(connection, subject.stream_ids, closed_too=True)
     title = f"Federation {subject.name}" if subject.federation_id else subject.name
     say(f"{title}, at {reporting.at_sites(subject.sites)}" if with_site else title, "bold")
     if subject.federation_id:
@@ -102,34 +103,26 @@ def print_subject(
     reporting.print_open_findings(findings, time.time())
 
 
-def _export(
-    connection: "Connection", subjects: list["Subject"], steps: "Steps", which: "Tensors", as_csv: bool
-) -> None:
-    from monitor.reports import timelines
-    from monitor.reports.queries import fields
+def _rank(shares: "RoundShares", top: int, as_json: bool, as_csv: bool) -> None:
+    from monitor.cli import ranking
+    from monitor.reports import records
 
-    stream_ids = [stream_id for subject in subjects for stream_id in subject.stream_ids]
-    federation_ids = [subject.federation_id for subject in subjects if subject.federation_id]
-    if 0 < len(federation_ids) < len(subjects):
-        raise UserError(f"{subjects[0].name} is a federation at only some of its sites; choose one with --site.")
-    if federation_ids:
-        keys, columns = ("rounds", "clients"), timelines.CLIENT_COLUMNS
-        summaries = timelines.round_rows(connection, federation_ids, steps)
-        details = timelines.client_rows(connection, stream_ids, steps)
+    if as_json:
+        print_json(records.as_json(shares))
+    elif as_csv:
+        ranking.print_ranking_csv(shares)
     else:
-        keys, columns = ("diffs", "tensors"), timelines.TENSOR_COLUMNS
-        summaries = timelines.diff_rows(connection, stream_ids, steps)
-        details = timelines.tensor_rows(connection, stream_ids, steps, which)
-    # If the reader leaves early, as `head` does, the cursors must close before their connection.
-    with closing(summaries), closing(details):
+        ranking.print_ranking(shares, top)
+
+
+def _export(
+    connection: "Connection", chosen: list["Subject"], steps: "Steps", which: "TensorFilter", as_csv: bool
+) -> None:
+    from monitor.reports import history, records
+
+    with history.export(connection, chosen, steps, which) as rows:
         if as_csv:
-            export.print_csv(columns, map(fields, details))
+            _, details = rows.lists.values()
+            export.print_csv(rows.detail_columns, map(records.as_csv, details))
         else:
-            export.print_json_lists({keys[0]: map(fields, summaries), keys[1]: map(_with_lists, map(fields, details))})
-
-
-def _with_lists(row: dict[str, Any]) -> dict[str, Any]:
-    """SQL holds these as text."""
-    if "flags" in row:
-        return row | {"flags": row["flags"].split(",") if row["flags"] else []}
-    return row | {key: row[key] and json.loads(row[key]) for key in ("old_shape", "new_shape")}
+            export.print_json_lists({key: map(records.as_json, each) for key, each in rows.lists.items()})

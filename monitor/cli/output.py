@@ -29,21 +29,32 @@ def console() -> "Console":
 
 
 def say(text: str = "", style: str | None = None) -> None:
-    console().print(printable(text), style=style)
+    from rich.text import Text
+
+    print_wrapped(Text(printable(text), style or ""))
+
+
+def print_wrapped(text: "Text") -> None:
+    from monitor.cli.layout import wrapped
+
+    out = console()
+    for line in wrapped(text, out.width):
+        out.print(line, soft_wrap=True)
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence["str | Text"]]) -> None:
-    """A header that starts with ">" makes a column of figures: right-aligned and never folded."""
-    from rich.table import Table
+    """A header that starts with ">" makes a column of figures, which is right-aligned and never wrapped."""
     from rich.text import Text
 
-    table = Table(box=None, pad_edge=False, header_style="bold")
-    for header in headers:
-        figures = header.startswith(">")
-        table.add_column(header.lstrip(">"), justify="right" if figures else "left", no_wrap=figures, overflow="fold")
+    from monitor.cli.layout import table_lines
+
+    cells = [[Text(header.lstrip(">"), "bold") for header in headers]]
     for row in rows:
-        table.add_row(*(Text(printable(cell)) if isinstance(cell, str) else cell for cell in row))
-    console().print(table)
+        texts = [Text(printable(cell)) if isinstance(cell, str) else cell for cell in row]
+        cells.append(texts + [Text()] * (len(headers) - len(texts)))
+    out = console()
+    lines = table_lines(cells, [header.startswith(">") for header in headers], out.width)
+    out.print(Text("\n").join(lines), soft_wrap=True)
 
 
 def figure(value: float | None) -> str:

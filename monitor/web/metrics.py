@@ -7,10 +7,8 @@ from typing import Any
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from monitor.diff.results import DiffKind
-from monitor.store.database import Record
-from monitor.store.overview import Overview
-from monitor.web.health import FolderHealth as FolderHealth
-from monitor.web.health import Health as Health
+from monitor.store.overview import Overview, StreamFigures
+from monitor.web.health import Health
 
 _MODES = ("events", "polling", "absent")
 _STATUSES = ("ok", "duplicate", "corrupt", "unreadable", "unsupported", "missed")
@@ -50,7 +48,8 @@ Samples = Iterable[tuple[Sequence[str], Any]]
 
 def _family(kind: Any, name: str, meaning: str, labels: Sequence[str], samples: Samples) -> Metric:
     family = kind(f"ckptmon_{name}", meaning, labels=labels)
-    for values, number in samples:
+    # Prometheus refuses a scrape with one series twice, as where two sites have a stream of one name.
+    for values, number in {tuple(values): number for values, number in samples}.items():
         if number is not None:
             family.add_metric(values, float(number))
     metric: Metric = family
@@ -95,23 +94,24 @@ def of_history(overview: Overview, max_clients: int) -> Iterator[Metric]:
     streams = _capped(overview.streams, max_clients)
     yield from _of_streams(streams)
     labels = ("stream", "rule", "severity")
-    findings = [((row.name, row.rule, row.severity), row) for row in overview.findings]
+    names = {row.id: row.name for row in overview.streams}
+    findings = [((names[r.stream_id], r.rule, r.severity), r) for r in overview.findings if r.stream_id in names]
     yield _gauge("findings_open", "Findings that are open.", labels, [(key, row.open) for key, row in findings])
     meaning = "When the last finding that is not acknowledged occurred."
-    yield _gauge("last_finding_timestamp_seconds", meaning, labels, [(key, row.last) for key, row in findings])
+    yield _gauge("last_finding_timestamp_seconds", meaning, labels, [(key, row.last_at) for key, row in findings])
     for name, (column, meaning) in _ROUND.items():
-        yield _gauge(name, meaning, ["federation"], [((row.name,), getattr(row, column)) for row in overview.rounds])
+        yield _gauge(name, meaning, ["federation"], [((r.federation,), getattr(r, column)) for r in overview.rounds])
     kept = {row.id for row in streams}
-    clients = {(row.name, row.client): row for row in overview.clients if row.id in kept}
+    clients = {(row.federation, row.client): row for row in overview.clients if row.stream_id in kept}
     for name, (column, meaning) in _CLIENT.items():
         yield _gauge(
             name, meaning, ["federation", "client"], [(key, getattr(row, column)) for key, row in clients.items()]
         )
 
 
-def _capped(streams: Sequence[Record], max_clients: int) -> list[Record]:
+def _capped(streams: Sequence[StreamFigures], max_clients: int) -> list[StreamFigures]:
     """The first clients to appear keep their series. Findings are exported for all."""
-    seen: Counter[int] = Counter()
+    seen: Counter[int | None] = Counter()
     kept = []
     for row in streams:
         seen[row.federation_id] += row.client is not None
@@ -120,7 +120,7 @@ def _capped(streams: Sequence[Record], max_clients: int) -> list[Record]:
     return kept
 
 
-def _of_streams(streams: Sequence[Record]) -> Iterator[Metric]:
+def _of_streams(streams: Sequence[StreamFigures]) -> Iterator[Metric]:
     # Zeros are exported too: a counter that is first seen at 1 never trips increase().
     statuses = [((row.name, status), row.tallies.get(status, 0)) for row in streams for status in _STATUSES]
     yield _counter("checkpoints", "Checkpoints recorded, by their status at the time.", ["stream", "status"], statuses)
@@ -142,5 +142,5 @@ def _of_streams(streams: Sequence[Record]) -> Iterator[Metric]:
     )
     for name, (figure, meaning) in _PROBE.items():
         yield _gauge(
-            name, meaning, ["stream"], [(key[:1], result[figure]) for key, result in gates if key[1] == "probe"]
+            name, meaning, ["stream"], [(key[:1], result.get(figure)) for key, result in gates if key[1] == "probe"]
         )

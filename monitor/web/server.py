@@ -2,10 +2,12 @@
 
 import socket
 import threading
+from ipaddress import ip_address
 
 from monitor.config.settings import Settings, host_and_port
 from monitor.errors import UserError
 from monitor.store.database import Database
+from monitor.web.backend import Backend
 from monitor.web.health import DaemonMonitor
 
 
@@ -16,11 +18,14 @@ class Server:
     """
 
     def __init__(self, settings: Settings, database: Database, site: str | None, monitor: DaemonMonitor | None) -> None:
-        self._settings, self._database, self._site, self._monitor = settings, database, site, monitor
-        self._stopping = threading.Event()
+        self._site, self._stopping = site, threading.Event()
         self._socket = _listen(*host_and_port(settings.listen))
-        self._host, port = self._socket.getsockname()[:2]
-        self.address = f"[{self._host}]:{port}" if ":" in self._host else f"{self._host}:{port}"
+        host, port = self._socket.getsockname()[:2]
+        self._backend = Backend(settings, database, monitor, host)
+        self.address = _joined(host, port)
+        reachable = socket.gethostname() if ip_address(host).is_unspecified else host
+        self.url = settings.public_url or f"http://{_joined(reachable, port)}/"
+        """Where people open the pages."""
 
     def run(self) -> None:
         """Serve until `stop`. After an exception it can be called again."""
@@ -30,13 +35,16 @@ class Server:
 
         if not self._stopping.is_set():
             with self._socket.dup() as listener:  # uvicorn closes the socket that it is given
-                app = create_app(self._settings, self._database, self._site, self._monitor, self._host)
-                serve(app, listener, self._stopping)
+                serve(create_app(self._backend, self._site), listener, self._stopping)
 
     def stop(self) -> None:
         """Make `run` return soon, which frees the port. Safe from any thread, before `run`, and more than once."""
         self._stopping.set()
         self._socket.close()
+
+
+def _joined(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def _listen(host: str, port: int) -> socket.socket:

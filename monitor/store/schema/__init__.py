@@ -1,5 +1,6 @@
 """The private tables. The public views over them are made by the migrations."""
 
+from monitor.store.schema import finding_indexes
 from monitor.store.schema.columns import Moment, metadata
 from monitor.store.schema.federations import client_memory, federation, round_, update
 from monitor.store.schema.runs import (
@@ -14,6 +15,7 @@ from monitor.store.schema.runs import (
     tensor,
     tensor_diff,
 )
+from monitor.store.schema.tokens import token
 
 __all__ = [
     "Moment",
@@ -23,6 +25,7 @@ __all__ = [
     "diff",
     "federation",
     "finding",
+    "finding_indexes",
     "folder",
     "follow_up",
     "gate",
@@ -31,5 +34,6 @@ __all__ = [
     "stream",
     "tensor",
     "tensor_diff",
+    "token",
     "update",
 ]

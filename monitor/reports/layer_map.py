@@ -1,0 +1,278 @@
+"""A stream's layers or tensors by save: the data of the heat map in the terminal and on the pages."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum, IntEnum, auto
+from functools import cached_property
+from itertools import chain
+
+import numpy as np
+from numpy.typing import NDArray
+from sqlalchemy import Connection, bindparam, case, func, select
+
+from monitor.diff.results import DiffKind
+from monitor.reports.diffs import TensorFilter
+from monitor.reports.lookup import natural
+from monitor.reports.records import KINDS, Save
+from monitor.reports.scale import typical_range
+from monitor.reports.sql import among
+from monitor.store.schema import tensor, tensor_diff
+
+_STILL_RATIO = 0.01
+"""A tensor is still in a save if it moves less than this share of what the liveliest of its layer does."""
+_STILL_SAVES = 3
+_MOST_LISTED_APART = 4
+"""More still modules than this with one pattern of name share a row."""
+_MOST_IDS_LISTED = 5000
+_UNDEFINED = -1.0
+_NUMBER = re.compile(r"(?<![^./])\d+(?![^./])")
+
+
+class Cell(IntEnum):
+    """What happened in a save. Of several tensors, a cell shows the lowest."""
+
+    NAN = 0
+    INFINITE = 1
+    ADDED = 2
+    REMOVED = 3
+    SHAPE_CHANGED = 4
+    VALUE_CHANGED = 5
+    UNCHANGED = 6
+    ABSENT = 7
+
+
+class RowKind(Enum):
+    LAYER = auto()
+    TENSOR = auto()
+    STILL_PART = auto()
+    """Modules that hardly move, in layers that do. The layer's own row would hide them."""
+
+
+@dataclass(frozen=True, slots=True)
+class MapRow:
+    name: str
+    kind: RowKind
+    layer: str
+    """That of its first tensor."""
+    cells: list[Cell]
+    changes: list[float | None]
+    """The largest relative change among its weights, or among its other tensors where it has none."""
+
+
+@dataclass(frozen=True, slots=True)
+class LayerMap:
+    saves: Sequence[Save]
+    rows: list[MapRow]
+    left_out: int
+
+    def changes(self) -> list[float | None]:
+        """The values that the scale has to tell apart."""
+        rows = (row for row in self.rows if row.kind != RowKind.STILL_PART)
+        moved = (
+            change
+            for row in rows
+            for cell, change in zip(row.cells, row.changes, strict=True)
+            if cell == Cell.VALUE_CHANGED
+        )
+        return [*moved, *(save.relative_change for save in self.saves if save.value_changed)]
+
+    def scale(self) -> tuple[float, float]:
+        return typical_range(self.changes())
+
+
+@dataclass(frozen=True)
+class TensorGrid:
+    """Tensors by save. Each array has a row for each name."""
+
+    saves: Sequence[Save]
+    names: list[str]
+    layers: list[str]
+    is_weight: NDArray[np.bool_]
+    cells: NDArray[np.int8]
+    changes: NDArray[np.float64]
+
+    @cached_property
+    def rows_by_layer(self) -> dict[str, list[int]]:
+        members = defaultdict(list)
+        for row, layer in enumerate(self.layers):
+            members[layer].append(row)
+        return members
+
+    def of_saves(self, saves: Sequence[Save]) -> "TensorGrid":
+        place = {save.diff_id: index for index, save in enumerate(self.saves)}
+        columns = [place[save.diff_id] for save in saves]
+        return TensorGrid(
+            saves, self.names, self.layers, self.is_weight, self.cells[:, columns], self.changes[:, columns]
+        )
+
+
+def read_grid(connection: Connection, saves: Sequence[Save], which: TensorFilter) -> TensorGrid:
+    r = tensor_diff.c
+    cell = case(
+        (r.nan_elements > 0, Cell.NAN.value),
+        (r.inf_elements > 0, Cell.INFINITE.value),
+        else_=r.kind + (Cell.ADDED.value - KINDS.index(DiffKind.ADDED)),
+    )
+    query = select(r.tensor_id, cell, func.coalesce(r.relative_change, _UNDEFINED), func.coalesce(r.role, 0))
+    query = query.where(r.diff_id == bindparam("diff"), *which.conditions())
+    columns = [
+        np.fromiter(chain.from_iterable(connection.execute(query, {"diff": save.diff_id}).all()), float).reshape(-1, 4)
+        for save in saves
+    ]
+    ids = np.unique(np.concatenate([np.empty(0), *(np.unique(column[:, 0]) for column in columns)])).astype(np.int64)
+    row_of_id, names, layers, is_weight = _describe(connection, ids)
+    cells = np.full((len(names), len(saves)), Cell.ABSENT, np.int8)
+    changes = np.full(cells.shape, _UNDEFINED)
+    for index, column in enumerate(columns):
+        rows = row_of_id[np.searchsorted(ids, column[:, 0])]
+        cells[rows, index], changes[rows, index] = column[:, 1], column[:, 2]
+        is_weight[rows[column[:, 3] != 0]] = False
+    return TensorGrid(saves, names, layers, is_weight, cells, changes)
+
+
+def _describe(
+    connection: Connection, ids: NDArray[np.int64]
+) -> tuple[NDArray[np.intp], list[str], list[str], NDArray[np.bool_]]:
+    """Each id's row, and each row's name, layer and whether it is floating-point. One name can have several ids."""
+    t = tensor.c
+    wanted = among(t.id, ids.tolist()) if len(ids) <= _MOST_IDS_LISTED else t.id.between(int(ids[0]), int(ids[-1]))
+    is_integer = func.coalesce(t.new_dtype.contains("int") | (t.new_dtype == "bool"), False)
+    found = connection.execute(select(t.id, t.name, t.layer, is_integer).where(wanted).order_by(t.id)).all()
+    places = np.searchsorted(np.array([row[0] for row in found], np.int64), ids)
+    described = [found[place] for place in places.tolist()]
+    layer_of = {name: layer for _, name, layer, _ in described}
+    row_of_name = {name: index for index, name in enumerate(layer_of)}
+    row_of_id = np.array([row_of_name[row[1]] for row in described], np.intp)
+    is_float = np.ones(len(layer_of), np.bool_)
+    is_float[row_of_id[np.array([row[3] for row in described], np.bool_)]] = False
+    return row_of_id, list(layer_of), list(layer_of.values()), is_float
+
+
+def by_tensor(grid: TensorGrid, top: int) -> LayerMap:
+    """A row for each tensor. `top` limits the rows, and 0 does not."""
+    labels = [(name, RowKind.TENSOR, layer) for name, layer in zip(grid.names, grid.layers, strict=True)]
+    return _most_notable(grid.saves, labels, grid.cells, grid.changes, top)
+
+
+def by_layer(grid: TensorGrid, top: int, parts: Mapping[str, Collection[str]] | None = None) -> LayerMap:
+    """A row for each layer, and for each of `parts`, which are the grid's own `still_parts` by default."""
+    groups = [((layer, RowKind.LAYER, layer), rows) for layer, rows in grid.rows_by_layer.items()]
+    if parts := still_parts(grid) if parts is None else parts:
+        row_of = {name: row for row, name in enumerate(grid.names)}
+        for part, names in parts.items():
+            if rows := [row_of[name] for name in names if name in row_of]:
+                groups.append(((part, RowKind.STILL_PART, grid.layers[rows[0]]), rows))
+    merged, shape = [_merged(grid, rows) for _, rows in groups], (len(groups), len(grid.saves))
+    all_cells = np.array([cells for cells, _ in merged], np.int8).reshape(shape)
+    all_changes = np.array([changes for _, changes in merged], np.float64).reshape(shape)
+    return _most_notable(grid.saves, [label for label, _ in groups], all_cells, all_changes, top)
+
+
+def _merged(grid: TensorGrid, rows: Sequence[int]) -> tuple[NDArray[np.int8], NDArray[np.float64]]:
+    """Only weights say how much a layer moved: a step counter or a running mean would outshine them."""
+    chosen = np.array(rows)
+    weights = chosen[grid.is_weight[chosen]] if grid.is_weight[chosen].any() else chosen
+    of_all, of_weights = grid.cells[chosen].min(axis=0), grid.cells[weights].min(axis=0)
+    only_others_moved = (of_all == Cell.VALUE_CHANGED) & (of_weights == Cell.UNCHANGED)
+    return np.where(only_others_moved, of_weights, of_all), grid.changes[weights].max(axis=0)
+
+
+def _is_still(
+    grid: TensorGrid, rows: Sequence[int], layer_cells: NDArray[np.int8], layer_changes: NDArray[np.float64]
+) -> NDArray[np.bool_]:
+    """Which weights of a layer stood still in several saves in which the layer moved, or in the last such save."""
+    moving = layer_cells == Cell.VALUE_CHANGED
+    if not moving.any():
+        return np.zeros(len(rows), np.bool_)
+    cells, changes = grid.cells[rows][:, moving], grid.changes[rows][:, moving]
+    unchanged = cells == Cell.UNCHANGED
+    slow = (cells == Cell.VALUE_CHANGED) & (changes >= 0) & (changes < _STILL_RATIO * layer_changes[moving])
+    often = (unchanged | slow).sum(axis=1) >= min(_STILL_SAVES, moving.sum())
+    still: NDArray[np.bool_] = grid.is_weight[rows] & (often | unchanged[:, -1])
+    return still
+
+
+def _parent(name: str) -> str:
+    return name[: max(name.rfind("."), name.rfind("/"), 0)]
+
+
+def still_parts(grid: TensorGrid) -> dict[str, list[str]]:
+    """The tensors that stand still in layers that move, by the largest modules that are still throughout.
+
+    Many modules whose names differ only in numbers are one part, named by their pattern and count.
+    """
+    is_still = np.zeros(len(grid.names), np.bool_)
+    for rows in grid.rows_by_layer.values():
+        is_still[rows] = _is_still(grid, rows, *_merged(grid, rows))
+    if not is_still.any():
+        return {}
+    moving = _with_parents(grid.names[row] for row in np.flatnonzero(grid.is_weight & ~is_still).tolist())
+    modules: defaultdict[str, list[str]] = defaultdict(list)
+    for row in np.flatnonzero(is_still).tolist():
+        module = grid.names[row]
+        while (parent := _parent(module)) not in moving and parent != grid.layers[row]:
+            module = parent
+        modules[module].append(grid.names[row])
+    alike: defaultdict[str, list[str]] = defaultdict(list)
+    for module in modules:
+        alike[_NUMBER.sub("*", module)].append(module)
+    parts = {}
+    for pattern, names in alike.items():
+        if len(names) > _MOST_LISTED_APART:
+            parts[f"{pattern} ({len(names):,})"] = [member for name in names for member in modules[name]]
+        else:
+            parts |= {name: modules[name] for name in names}
+    return parts
+
+
+def _with_parents(names: Iterable[str]) -> set[str]:
+    """All the modules that hold one of these tensors, and the empty name."""
+    modules = {""}
+    for name in names:
+        while (name := _parent(name)) not in modules:
+            modules.add(name)
+    return modules
+
+
+def _most_notable(
+    saves: Sequence[Save],
+    labels: Sequence[tuple[str, RowKind, str]],
+    cells: NDArray[np.int8],
+    changes: NDArray[np.float64],
+    top: int,
+) -> LayerMap:
+    """Rows with NaN or a change of structure come first. Still rows get up to half of the other places."""
+    if not labels or not saves:
+        return LayerMap(saves, [], 0)
+    nonfinite = (cells <= Cell.INFINITE).sum(axis=1)
+    restructured = np.isin(cells, (Cell.REMOVED, Cell.SHAPE_CHANGED)).any(axis=1)
+    ranked = np.lexsort((changes.max(axis=1), restructured, nonfinite))[::-1]
+    present = (cells != Cell.ABSENT).any(axis=1)
+    chosen = ranked = ranked[present[ranked]]
+    if top and len(ranked) > top:
+        is_troubled = (nonfinite > 0) | restructured
+        is_still = (cells[:, -1] == Cell.UNCHANGED) | [kind == RowKind.STILL_PART for _, kind, _ in labels]
+        places = max(top - int(is_troubled.sum()), 0) // 2
+        still = ranked[(is_still & ~is_troubled)[ranked]][:places]
+        chosen = np.concatenate([still, ranked[~np.isin(ranked, still)][: top - len(still)]])
+    states = list(Cell)
+    rows = []
+    for row in chosen.tolist():
+        name, kind, layer = labels[row]
+        sizes = [None if change < 0 else change for change in changes[row].tolist()]
+        rows.append(MapRow(name, kind, layer, [states[cell] for cell in cells[row].tolist()], sizes))
+    return LayerMap(saves, sorted(rows, key=lambda row: natural(row.name)), len(ranked) - len(rows))
+
+
+def overall_cell(save: Save) -> Cell:
+    """Of the whole model. NAN stands for infinity too."""
+    counts = {
+        Cell.NAN: save.nonfinite_elements,
+        Cell.VALUE_CHANGED: save.value_changed,
+        Cell.ADDED: save.added,
+        Cell.REMOVED: save.removed,
+        Cell.SHAPE_CHANGED: save.shape_changed,
+    }
+    return next((cell for cell, count in counts.items() if count), Cell.UNCHANGED)

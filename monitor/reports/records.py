@@ -1,0 +1,243 @@
+"""The rows that reports are made of. Their JSON has the columns of the SQL view that each docstring names."""
+
+import json
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import lru_cache
+from typing import Annotated, Any
+
+from pydantic import Field, PlainSerializer, TypeAdapter
+
+from monitor.diff.results import DiffKind
+from monitor.store.rows import Latest
+
+
+@lru_cache(maxsize=16)  # all the rows of a diff have one time
+def iso(moment: float) -> str:
+    return datetime.fromtimestamp(moment, UTC).isoformat(timespec="milliseconds")
+
+
+def _flag_list(flags: str | None) -> list[str]:
+    return flags.split(",") if flags else []
+
+
+Time = Annotated[float, PlainSerializer(iso, return_type=str)]
+"""Unix seconds, and ISO 8601 in JSON and CSV."""
+Shape = Annotated[str, PlainSerializer(lambda text: json.loads(text), return_type=list[int], when_used="json")]
+Flags = Annotated[str | None, PlainSerializer(_flag_list, return_type=list[str], when_used="json")]
+InternalId = Annotated[int, Field(exclude=True)]
+Fields = dict[str, Any]
+"""A JSON object, or a CSV row by column."""
+
+
+_ADAPTERS: dict[type, TypeAdapter[Any]] = {}
+
+
+def _adapter(record: object) -> TypeAdapter[Any]:
+    if (kind := type(record)) not in _ADAPTERS:
+        _ADAPTERS[kind] = TypeAdapter(kind)
+    return _ADAPTERS[kind]
+
+
+def as_json(record: object) -> Fields:
+    fields: Fields = _adapter(record).dump_python(record, mode="json")
+    return fields
+
+
+def as_csv(record: object) -> Fields:
+    """Like `as_json`, but shapes and flags stay text, as in SQL."""
+    fields: Fields = _adapter(record).dump_python(record)
+    return fields
+
+
+@dataclass(frozen=True, slots=True)
+class Stream:
+    id: int
+    site: str
+    name: str
+    home: str
+    alias_rank: int
+    client: str | None
+    federation_id: int | None
+    federation: str | None
+    path: str | None
+    """Of its current checkpoint, or else of any."""
+    last_good_id: int | None
+    completed: bool | None
+    quiet_at: float | None
+    tallies: dict[str, int]
+    latest: Latest
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    """A row of `finding_history`."""
+
+    site: str
+    stream: str
+    client: str | None
+    step: int | None
+    finding_id: int
+    path: str | None
+    rule: str
+    severity: str
+    message: str
+    created_at: Time
+    resolved_at: Time | None
+    resolution: str | None
+    tensors: tuple[str, ...] | None
+    last_good_step: int | None
+    last_good_path: str | None
+    acknowledged_by: str | None
+    note: str | None
+    incident_id: int | None
+    stream_id: InternalId
+    checkpoint_id: Annotated[int | None, Field(exclude=True)]
+
+    @property
+    def is_open(self) -> bool:
+        return self.resolved_at is None
+
+    @property
+    def is_trouble(self) -> bool:
+        """A finding of severity `info` is a note, which asks for no action."""
+        return self.severity != "info"
+
+
+@dataclass(frozen=True, slots=True)
+class _Comparison:
+    site: str
+    stream: str
+    client: str | None
+    step: int
+    diff_id: int
+    old_step: int | None
+    old_path: str | None
+    new_path: str
+    created_at: Time
+
+
+@dataclass(frozen=True, slots=True)
+class DiffRecord(_Comparison):
+    """A row of `diff_history`."""
+
+    added: int
+    removed: int
+    shape_changed: int
+    value_changed: int
+    unchanged: int
+    total_changed_elements: int
+    max_abs_diff: float | None
+    l2_distance: float | None
+    relative_change: float | None
+    cosine_similarity: float | None
+    nonfinite_elements: int
+    new_norm: float | None
+    max_abs: float | None
+
+
+@dataclass(frozen=True, slots=True)
+class TensorRecord(_Comparison):
+    """A row of `tensor_history`."""
+
+    tensor: str
+    layer: str
+    kind: str
+    old_shape: Shape | None
+    new_shape: Shape | None
+    old_dtype: str | None
+    new_dtype: str | None
+    max_abs_diff: float | None
+    mean_abs_diff: float | None
+    changed_elements: int | None
+    l2_distance: float | None
+    relative_change: float | None
+    cosine_similarity: float | None
+    nan_elements: int | None
+    inf_elements: int | None
+    note: str | None
+    role: str | None
+    new_norm: float | None
+    max_abs: float | None
+
+
+@dataclass(frozen=True, slots=True)
+class Save:
+    """A checkpoint that was compared, with the figures of the whole model."""
+
+    diff_id: int
+    checkpoint_id: int
+    attempt: int
+    epoch: int
+    step: int
+    added: int
+    removed: int
+    shape_changed: int
+    value_changed: int
+    unchanged: int
+    nonfinite_elements: int
+    relative_change: float | None
+    max_abs_diff: float | None
+    new_norm: float | None
+    max_abs: float | None
+    loss: float | None
+    learning_rate: float | None
+    pruned: bool
+    """Retention has dropped its per-tensor rows."""
+
+    @property
+    def order(self) -> tuple[int, int, int, int]:
+        return self.attempt, self.epoch, self.step, self.diff_id
+
+    @property
+    def tensor_count(self) -> int:
+        return self.added + self.removed + self.shape_changed + self.value_changed + self.unchanged
+
+
+@dataclass(frozen=True, slots=True)
+class _InRound:
+    site: str
+    stream: str
+    client: str | None
+    step: int
+    federation: str
+    round: int
+
+
+@dataclass(frozen=True, slots=True)
+class RoundRecord(_InRound):
+    """A row of `round_history`."""
+
+    clients: int
+    flagged: int
+    median_norm: float | None
+    global_norm: float | None
+    residual: float | None
+    note: str | None
+    judged_at: Time
+
+
+@dataclass(frozen=True, slots=True)
+class ClientRecord(_InRound):
+    """A row of `client_history`."""
+
+    client: str
+    path: str
+    state: str
+    update_norm: float | None
+    norm_ratio: float | None
+    own_cosine: float | None
+    nearest_client: str | None
+    nearest_cosine: float | None
+    global_cosine: float | None
+    weight: float | None
+    flags: Flags
+    created_at: Time
+
+    @property
+    def flag_list(self) -> list[str]:
+        return _flag_list(self.flags)
+
+
+KINDS = tuple(DiffKind)
+"""By their stored numbers, which put changes of structure first."""
