@@ -6,7 +6,7 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-from monitor.rules import daemon, federation, released, stream
+from monitor.rules import daemon, federation, stream
 from monitor.rules.rule import Rule
 
 
@@ -25,7 +25,6 @@ def _declared() -> dict[str, Rule[Any]]:
         for rule in vars(module).values():
             if isinstance(rule, Rule) and rules.setdefault(rule.name, rule) is not rule:
                 raise RuntimeError(f"{module.__name__} declares a second rule named {rule.name}")
-    rules = {rule.name: rule for rule in released.RULES} | rules
     return dict(sorted(rules.items(), key=lambda item: (item[1].scope != "stream", item[0])))
 
 

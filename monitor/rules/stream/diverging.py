@@ -15,6 +15,7 @@ from monitor.rules.problem import Problem
 from monitor.rules.rule import TensorRuleSettings
 from monitor.rules.stream.measures import allowance, listed, median, names_of, ranked, root_size
 from monitor.rules.stream.rule import NO_USABLE_WEIGHTS, Context, StreamRule
+from monitor.util.text import counted
 
 _GROWING = 1.1
 """A norm or update that exceeds the last by this factor continues a streak."""
@@ -50,13 +51,13 @@ def evaluate(context: Context, settings: DivergingSettings) -> Iterator[Problem]
     chosen = table.is_trainable & context.watched(settings) & (table.nonfinite == 0) & ~np.isnan(table.new_norm)
     if any(problem.new_attempt and problem.damages for problem in context.found):
         _forget(context)
-    counted = chosen & ~context.explained & ~np.isnan(table.l2_distance)
-    old, new, move = (_with_total(column, counted) for column in (table.old_norm, table.new_norm, table.l2_distance))
-    size = _with_total(root_size(table), counted)
+    judged = chosen & ~context.explained & ~np.isnan(table.l2_distance)
+    old, new, move = (_with_total(column, judged) for column in (table.old_norm, table.new_norm, table.l2_distance))
+    size = _with_total(root_size(table), judged)
     state.setdefault("first_rms", median((table.new_norm / root_size(table))[chosen & (table.new_norm > 0)]))
     # If stale weights were saved, the next update covers their training too.
     span = span and span + state.get("idle", 0)
-    state["idle"] = span if span and counted.any() and not move[-1] else 0
+    state["idle"] = span if span and judged.any() and not move[-1] else 0
     if not (span and move[-1]):
         if context.explained.all():
             _keep(context, norm_saves=0 * new, update_saves=0 * new, move=0 * new)
@@ -85,11 +86,11 @@ def evaluate(context: Context, settings: DivergingSettings) -> Iterator[Problem]
     at = -1 if rows is None else int(rows[0])
     saves, factor = manyfold or (int(streak.saves[at]), float(streak.factor[at]))
     if rows is None:
-        rows = ranked(counted & (move[:-1] > 0), streak.saves[:-1] * (new > old)[:-1], streak.factor[:-1])
+        rows = ranked(judged & (move[:-1] > 0), streak.saves[:-1] * (new > old)[:-1], streak.factor[:-1])
     is_norm = bool(manyfold or growing.any())
     what = ("the weights have" if at < 0 else "a norm has") if is_norm else "the updates have"
     where = listed(rows, lambda row: f"{table.names[row]} ({streak.factor[row]:.3g}x)")
-    message = f"{what} grown {factor:.3g} times in {saves} saves, {'most of all ' * (at < 0)}in {where}"
+    message = f"{what} grown {factor:.3g} times in {counted(saves, 'save')}, {'most of all ' * (at < 0)}in {where}"
     # What it must come back to. Growing updates have only begun to show in the norm.
     hit = np.append(hit[:-1] & (at >= 0), at < 0)
     norm_before = new / (factor if manyfold else norms.factor)
@@ -133,7 +134,8 @@ def _manyfold(
     span = evidence.span or 1
     start = {"norm": old, "trained": max(evidence.step - span, span), "since": 0, "saves": 0, "grown": 0, "pace": 0}
     origin = dict(context.state.get("origin") or start)
-    if not origin["norm"]:
+    if not origin["norm"] or context.last_problem("update_spike", "damage"):
+        context.state["origin"] = None
         return None
     factor = new / origin["norm"]
     origin["since"] += span
@@ -146,8 +148,7 @@ def _manyfold(
     training = 1 + origin["since"] / min(origin["trained"], origin["since"] / origin["saves"])
     is_ordinary = factor < 1.2 * training**0.5 or (len(context.table) < 8 and 0.6 < factor / training < 2)
     speeds_up = pace > 3 * origin["pace"] and new > old
-    is_reported = context.last_problem("update_spike", "damage") is not None
-    if origin["saves"] < 2 or rms < _SMALL_WEIGHTS or is_reported:
+    if origin["grown"] < 2 or rms < _SMALL_WEIGHTS:  # a sudden jump is for `update_spike` to report first
         return None
     return (origin["grown"], factor) if factor > settings.total_factor and (speeds_up or not is_ordinary) else None
 
@@ -162,8 +163,8 @@ def _still_diverged(
     holds = norm > _RECOVERED * norm_before
     if not context.went_back:
         holds |= (pace_before > 0) & (True if pace is None else pace > 2 * _RECOVERED * pace_before)
+    context.explained[:] = True  # the way back is no spike either
     if (holds & (norm_before > 0)).any() or (growing is not None and growing.any()):
-        context.explained[:] = True
         yield Problem(RULE.name, last.message, tensors=last.tensors, damages=True)
 
 
@@ -179,8 +180,8 @@ def _streak(context: Context, key: str, growth: Array, span: float) -> _Streak:
     return _Streak(saves, np.exp(total), rate / highest)
 
 
-def _with_total(column: Array, counted: Array) -> Array:
-    values = np.where(counted, column, 0)
+def _with_total(column: Array, judged: Array) -> Array:
+    values = np.where(judged, column, 0)
     return np.append(values, np.linalg.norm(values))
 
 

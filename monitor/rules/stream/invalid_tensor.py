@@ -55,7 +55,7 @@ def evaluate(context: Context, settings: TensorRuleSettings) -> Iterator[Problem
 def _empty_weights(context: Context) -> Array:
     table = context.table
     empty: Array = (table.numel == 0) & ~table.is_kind(DiffKind.REMOVED) & table.is_role(Role.WEIGHT)
-    had_values = (table.old_norm > 0) | context.column("empty", bool)
+    had_values = table.per_form(lambda form: 0 not in (form.old_shape or (0,)), bool) | context.column("empty", bool)
     for row in np.flatnonzero(empty).tolist():
         name, shape = table.names[row], table.forms[table.form[row]].new_shape or ()
         is_pruned_adapter = len(shape) > 1 and _ADAPTER.search(name) is not None  # AdaLoRA prunes down to rank 0

@@ -96,10 +96,8 @@ def _too_large(context: Context, has_leapt: Array) -> tuple[Array, Array]:
     """The absurd values, and those near float16's limit. Constant masks and tables of large numbers are neither."""
     table = context.table
     value = table.max_abs
-    stands_out = (table.numel >= _MIN_ELEMENTS) & (
-        value > np.minimum(20, root_size(table) / 2) * table.new_norm / root_size(table)
-    )
-    stands_out &= (table.numel >= 32) | (value > 0.99 * table.new_norm)
+    stands_out = (value > 0.9 * table.new_norm) | (value > 20 * table.new_norm / root_size(table))
+    stands_out &= table.numel >= _MIN_ELEMENTS
     is_float16 = table.per_form(lambda form: form.new_dtype == "float16", bool)
     has_moved = (table.l2_distance > 0) | context.column("near_limit", bool)
     absurd = (value > _ABSURD) & (has_leapt | (stands_out & (table.is_trainable | (value > 1e4 * table.old_max_abs))))

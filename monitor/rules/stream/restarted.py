@@ -66,7 +66,9 @@ def _earlier_save(context: Context, saves: list[Save], distances: Array) -> int 
     """The index of the save that the weights have jumped back to."""
     if len(saves) < 3:
         return None
-    nearest, last, step = int(distances[:-1].argmin()), saves[-1], context.evidence.step
+    # Of the saves that the sketch cannot tell apart, take the latest.
+    nearest = int(np.flatnonzero(distances[:-1] <= 1.05 * distances[:-1].min())[-1])
+    last, step = saves[-1], context.evidence.step
     if distances[nearest] >= _NEARER * distances[-1]:
         return None
     span = context.evidence.span
