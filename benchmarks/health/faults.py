@@ -4,18 +4,7 @@ import copy
 
 import torch
 
-# For each family, the block that faults go into and a weight matrix in it.
-BLOCKS = {
-    "llama": ("model.layers.1.mlp.", "up_proj.weight"),
-    "mixtral": ("model.layers.1.self_attn.", "v_proj.weight"),
-    "neox": ("gpt_neox.layers.1.mlp.", "dense_h_to_4h.weight"),
-    "finetune": ("bert.encoder.layer.3.intermediate.", "dense.weight"),
-    "lora": ("base_model.model.transformer.h.3.attn.c_attn.", "lora_A.default.weight"),
-    "ema": ("net.hidden.", "weight"),
-    "cnn": ("net.middle.", "weight"),
-}
-FROZEN = tuple(BLOCKS[family][0] + "*" for family in ("llama", "mixtral", "neox", "ema", "cnn"))
-"""`tensors.frozen` for the runs that freeze their block on purpose."""
+from benchmarks.health.plans import BLOCKS
 
 
 class Injector:

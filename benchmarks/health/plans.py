@@ -9,6 +9,17 @@ HELD_OUT_FAMILY = "neox"
 """No threshold was tuned on this architecture."""
 PRETRAINED = ("lora", "finetune")
 
+# For each family, the block that faults go into and a weight matrix in it.
+BLOCKS = {
+    "llama": ("model.layers.1.mlp.", "up_proj.weight"),
+    "mixtral": ("model.layers.1.self_attn.", "v_proj.weight"),
+    "neox": ("gpt_neox.layers.1.mlp.", "dense_h_to_4h.weight"),
+    "finetune": ("bert.encoder.layer.3.intermediate.", "dense.weight"),
+    "lora": ("base_model.model.transformer.h.3.attn.c_attn.", "lora_A.default.weight"),
+    "ema": ("net.hidden.", "weight"),
+    "cnn": ("net.middle.", "weight"),
+}
+
 # Families that each fault is injected into, and the rules that name it rightly.
 _SMALL = ("llama", "mixtral", "ema", "cnn", "neox")
 _JUMPS = ("diverging", "update_spike")

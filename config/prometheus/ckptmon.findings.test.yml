@@ -94,6 +94,14 @@ tests:
     values: 1x3
   - series: ckptmon_findings_open{rule="aggregation_mismatch", severity="warning"}
     values: 1x3
+  - series: ckptmon_findings_open{rule="client_buffers", severity="info"}
+    values: 1x3
+  - series: ckptmon_findings_open{rule="client_buffers", severity="warning"}
+    values: 1x3
+  - series: ckptmon_findings_open{rule="client_collusion", severity="info"}
+    values: 1x3
+  - series: ckptmon_findings_open{rule="client_collusion", severity="warning"}
+    values: 1x3
   - series: ckptmon_findings_open{rule="client_direction", severity="info"}
     values: 1x3
   - series: ckptmon_findings_open{rule="client_direction", severity="warning"}
@@ -113,6 +121,18 @@ tests:
   - series: ckptmon_findings_open{rule="client_norm", severity="info"}
     values: 1x3
   - series: ckptmon_findings_open{rule="client_norm", severity="warning"}
+    values: 1x3
+  - series: ckptmon_findings_open{rule="client_outlier", severity="info"}
+    values: 1x3
+  - series: ckptmon_findings_open{rule="client_outlier", severity="warning"}
+    values: 1x3
+  - series: ckptmon_findings_open{rule="client_stale", severity="info"}
+    values: 1x3
+  - series: ckptmon_findings_open{rule="client_stale", severity="warning"}
+    values: 1x3
+  - series: ckptmon_findings_open{rule="client_weight", severity="info"}
+    values: 1x3
+  - series: ckptmon_findings_open{rule="client_weight", severity="warning"}
     values: 1x3
   - series: ckptmon_findings_open{rule="from_a_newer_daemon", severity="info"}
     values: 1x3
@@ -204,6 +224,14 @@ tests:
       value: 1
     - labels: '{alertname="CkptmonAggregationMismatch", rule="aggregation_mismatch", severity="warning"}'
       value: 1
+    - labels: '{alertname="CkptmonClientBuffers", rule="client_buffers", severity="info"}'
+      value: 1
+    - labels: '{alertname="CkptmonClientBuffers", rule="client_buffers", severity="warning"}'
+      value: 1
+    - labels: '{alertname="CkptmonClientCollusion", rule="client_collusion", severity="info"}'
+      value: 1
+    - labels: '{alertname="CkptmonClientCollusion", rule="client_collusion", severity="warning"}'
+      value: 1
     - labels: '{alertname="CkptmonClientDirection", rule="client_direction", severity="info"}'
       value: 1
     - labels: '{alertname="CkptmonClientDirection", rule="client_direction", severity="warning"}'
@@ -223,6 +251,18 @@ tests:
     - labels: '{alertname="CkptmonClientNorm", rule="client_norm", severity="info"}'
       value: 1
     - labels: '{alertname="CkptmonClientNorm", rule="client_norm", severity="warning"}'
+      value: 1
+    - labels: '{alertname="CkptmonClientOutlier", rule="client_outlier", severity="info"}'
+      value: 1
+    - labels: '{alertname="CkptmonClientOutlier", rule="client_outlier", severity="warning"}'
+      value: 1
+    - labels: '{alertname="CkptmonClientStale", rule="client_stale", severity="info"}'
+      value: 1
+    - labels: '{alertname="CkptmonClientStale", rule="client_stale", severity="warning"}'
+      value: 1
+    - labels: '{alertname="CkptmonClientWeight", rule="client_weight", severity="info"}'
+      value: 1
+    - labels: '{alertname="CkptmonClientWeight", rule="client_weight", severity="warning"}'
       value: 1
     - labels: '{alertname="CkptmonOtherFinding", rule="from_a_newer_daemon", severity="info"}'
       value: 1

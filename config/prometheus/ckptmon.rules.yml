@@ -214,10 +214,10 @@ groups:
       runbook: docs/runbook.md#ckptmonzeroed
   - alert: CkptmonOtherFinding
     expr: |-
-      time() - ckptmon_last_finding_timestamp_seconds{rule!~"bad_checkpoint|check_failed|diverging|frozen_changed|invalid_tensor|non_finite|not_training|optimizer_reset|outlier|overdue|probe_failed|replicas_differ|restarted|rollback|snapshot_space|stalled|structure_changed|too_many_streams|update_spike|verify_failed|zeroed|aggregation_mismatch|client_direction|client_duplicate|client_idle|client_missing|client_norm"} < 900
+      time() - ckptmon_last_finding_timestamp_seconds{rule!~"bad_checkpoint|check_failed|diverging|frozen_changed|invalid_tensor|non_finite|not_training|optimizer_reset|outlier|overdue|probe_failed|replicas_differ|restarted|rollback|snapshot_space|stalled|structure_changed|too_many_streams|update_spike|verify_failed|zeroed|aggregation_mismatch|client_buffers|client_collusion|client_direction|client_duplicate|client_idle|client_missing|client_norm|client_outlier|client_stale|client_weight"} < 900
       or
-      last_over_time(ckptmon_findings_open{rule!~"bad_checkpoint|check_failed|diverging|frozen_changed|invalid_tensor|non_finite|not_training|optimizer_reset|outlier|overdue|probe_failed|replicas_differ|restarted|rollback|snapshot_space|stalled|structure_changed|too_many_streams|update_spike|verify_failed|zeroed|aggregation_mismatch|client_direction|client_duplicate|client_idle|client_missing|client_norm"}[5m]) > 0
-        and last_over_time(ckptmon_findings_open{rule!~"bad_checkpoint|check_failed|diverging|frozen_changed|invalid_tensor|non_finite|not_training|optimizer_reset|outlier|overdue|probe_failed|replicas_differ|restarted|rollback|snapshot_space|stalled|structure_changed|too_many_streams|update_spike|verify_failed|zeroed|aggregation_mismatch|client_direction|client_duplicate|client_idle|client_missing|client_norm"}[5m] offset 2m) > 0
+      last_over_time(ckptmon_findings_open{rule!~"bad_checkpoint|check_failed|diverging|frozen_changed|invalid_tensor|non_finite|not_training|optimizer_reset|outlier|overdue|probe_failed|replicas_differ|restarted|rollback|snapshot_space|stalled|structure_changed|too_many_streams|update_spike|verify_failed|zeroed|aggregation_mismatch|client_buffers|client_collusion|client_direction|client_duplicate|client_idle|client_missing|client_norm|client_outlier|client_stale|client_weight"}[5m]) > 0
+        and last_over_time(ckptmon_findings_open{rule!~"bad_checkpoint|check_failed|diverging|frozen_changed|invalid_tensor|non_finite|not_training|optimizer_reset|outlier|overdue|probe_failed|replicas_differ|restarted|rollback|snapshot_space|stalled|structure_changed|too_many_streams|update_spike|verify_failed|zeroed|aggregation_mismatch|client_buffers|client_collusion|client_direction|client_duplicate|client_idle|client_missing|client_norm|client_outlier|client_stale|client_weight"}[5m] offset 2m) > 0
     annotations:
       summary: 'A finding of the rule {{ .Labels.rule }}: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
       description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Stream'. `ckptmon ack` ends this alert.
@@ -231,9 +231,29 @@ groups:
       last_over_time(ckptmon_findings_open{rule="aggregation_mismatch"}[5m]) > 0
         and last_over_time(ckptmon_findings_open{rule="aggregation_mismatch"}[5m] offset 2m) > 0
     annotations:
-      summary: 'The clients'' updates do not explain the global step: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
+      summary: 'The global step does not match the clients'' updates: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
       description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Federation'. `ckptmon ack` ends this alert.
       runbook: docs/runbook.md#ckptmonaggregationmismatch
+  - alert: CkptmonClientBuffers
+    expr: |-
+      time() - ckptmon_last_finding_timestamp_seconds{rule="client_buffers"} < 900
+      or
+      last_over_time(ckptmon_findings_open{rule="client_buffers"}[5m]) > 0
+        and last_over_time(ckptmon_findings_open{rule="client_buffers"}[5m] offset 2m) > 0
+    annotations:
+      summary: 'A client''s inputs have another scale than the other clients'': {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
+      description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Federation'. `ckptmon ack` ends this alert.
+      runbook: docs/runbook.md#ckptmonclientbuffers
+  - alert: CkptmonClientCollusion
+    expr: |-
+      time() - ckptmon_last_finding_timestamp_seconds{rule="client_collusion"} < 900
+      or
+      last_over_time(ckptmon_findings_open{rule="client_collusion"}[5m]) > 0
+        and last_over_time(ckptmon_findings_open{rule="client_collusion"}[5m] offset 2m) > 0
+    annotations:
+      summary: 'Two clients send nearly the same updates: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
+      description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Federation'. `ckptmon ack` ends this alert.
+      runbook: docs/runbook.md#ckptmonclientcollusion
   - alert: CkptmonClientDirection
     expr: |-
       time() - ckptmon_last_finding_timestamp_seconds{rule="client_direction"} < 900
@@ -284,6 +304,36 @@ groups:
       summary: 'A client''s update is far from its usual size: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
       description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Federation'. `ckptmon ack` ends this alert.
       runbook: docs/runbook.md#ckptmonclientnorm
+  - alert: CkptmonClientOutlier
+    expr: |-
+      time() - ckptmon_last_finding_timestamp_seconds{rule="client_outlier"} < 900
+      or
+      last_over_time(ckptmon_findings_open{rule="client_outlier"}[5m]) > 0
+        and last_over_time(ckptmon_findings_open{rule="client_outlier"}[5m] offset 2m) > 0
+    annotations:
+      summary: 'A client''s updates have been wrong from the start: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
+      description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Federation'. `ckptmon ack` ends this alert.
+      runbook: docs/runbook.md#ckptmonclientoutlier
+  - alert: CkptmonClientStale
+    expr: |-
+      time() - ckptmon_last_finding_timestamp_seconds{rule="client_stale"} < 900
+      or
+      last_over_time(ckptmon_findings_open{rule="client_stale"}[5m]) > 0
+        and last_over_time(ckptmon_findings_open{rule="client_stale"}[5m] offset 2m) > 0
+    annotations:
+      summary: 'A client does not train from the current global model: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
+      description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Federation'. `ckptmon ack` ends this alert.
+      runbook: docs/runbook.md#ckptmonclientstale
+  - alert: CkptmonClientWeight
+    expr: |-
+      time() - ckptmon_last_finding_timestamp_seconds{rule="client_weight"} < 900
+      or
+      last_over_time(ckptmon_findings_open{rule="client_weight"}[5m]) > 0
+        and last_over_time(ckptmon_findings_open{rule="client_weight"}[5m] offset 2m) > 0
+    annotations:
+      summary: 'A client has the wrong weight in the global model: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
+      description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Federation'. `ckptmon ack` ends this alert.
+      runbook: docs/runbook.md#ckptmonclientweight
 - name: ckptmon-daemon
   rules:
   - alert: CkptmonDown

@@ -34,6 +34,7 @@ class Idleness:
     is_long: Array
     """It has been idle for long enough to report."""
     usual_pace: Array
+    """Its recent move as a share of the others', at most 1."""
 
 
 def track(
@@ -52,7 +53,7 @@ def track(
     pause = np.where(goes_on & has_trained, np.maximum(pause, updates), pause)
     updates = np.where(goes_on, 0, np.minimum(updates + (idle | is_fading), _MAX_COUNT))
     has_trained |= goes_on & (pace > _MIN_PACE) & ~(cosine < _MOSTLY_DECAY)
-    usual = np.where(goes_on, np.clip(np.maximum(pace, usual / 2), 0, 1e30), usual).astype(np.float32)
+    usual = np.where(goes_on, np.clip(np.maximum(pace, usual / 2), 0, 1), usual).astype(np.float32)
     needed = np.where(has_trained, np.maximum(patience, 2 * pause + 1), min(patience, 2))
     is_long = (updates >= needed) & (idle | (kept.get("is_long", zeros) > 0))
     kept.update(idle=updates.astype(np.uint16), longest_pause=pause.astype(np.uint16))
@@ -64,6 +65,7 @@ def only_decays(table: DiffTable) -> Array:
     # Under decay alone the largest value moves most. In a table of which only a few rows train, one of those does.
     is_even = table.max_abs_diff < 1.5 * table.relative_change * table.old_max_abs
     decays: Array = (table.update_cosine < _ONLY_DECAY) & is_even & (table.numel >= _MIN_DECAY_ELEMENTS)
+    decays &= table.relative_change < 0.5
     return decays
 
 

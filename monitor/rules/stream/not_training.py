@@ -43,7 +43,7 @@ def evaluate(context: Context, settings: NotTrainingSettings) -> Iterator[Proble
     warned = long & context.column(_WARNING, bool)
     unnamed = long & ~parts.has_trained & ~warned & ~context.column(_NOTE, bool)
     warned |= _lora_b(table, unnamed) | (long & ~parts.has_trained & table.matching(evidence.trainable))
-    is_certain = decays | (still & would_show(table, np.minimum(parts.usual_pace, 1) * pace))
+    is_certain = decays | (still & would_show(table, parts.usual_pace * pace))
     warned |= long & parts.has_trained & is_certain & (table.numel > 1)  # a lone scale often rests at a clamp
     if not trains.any():  # no gradient reaches the model, which nobody intends
         warned |= long & decays
