@@ -56,8 +56,11 @@ class FolderRenamed(Exception):
     """A folder's default name belongs to another at this site. The daemon is built again with the new name."""
 
 
-def run(settings: Settings, once: bool, progress: Progress, clock: Clock = time.time) -> None:
-    """Run until SIGTERM or SIGINT or, with `once`, until what is there has been recorded. Raises UserError."""
+def run(settings: Settings, once: bool, progress: Progress, clock: Clock = time.time) -> bool:
+    """Run until SIGTERM or SIGINT or, with `once`, until what is there has been recorded. Raises UserError.
+
+    Returns False if a signal ended it.
+    """
     stop_asked = _handle_signals()
     url = address.parse(settings.database_text)
     secrets = [*address.secrets(url), *filter(None, [settings.webhook, *settings.notify])]
@@ -72,6 +75,7 @@ def run(settings: Settings, once: bool, progress: Progress, clock: Clock = time.
                 systemd.notify("STOPPING=1")
                 break
     logs.event("stopped")
+    return not stop_asked.is_set()
 
 
 def _handle_signals() -> threading.Event:
@@ -164,7 +168,7 @@ class Daemon:
             watcher.start(self._supervisor, held)
         if self._server:
             self._supervisor.start("http", self._server.run)
-        listen, pages = (self._server.address, getattr(self._server, "url", None)) if self._server else (None, None)
+        listen, pages = (self._server.address, self._server.url) if self._server else (None, None)
         logs.event(
             "started", site=context.site, database=address.shown(context.database.url), listen=listen, pages=pages
         )
