@@ -52,6 +52,7 @@ class Database:
         self._one_writer = threading.Lock()
         self._has_migrated = False
         self._schema_fault: str | None = None
+        self._checked_changes: int | None = None
         self._outdated: tuple[SchemaState, float] | None = None
         if self._file:
             self._engine = sqlite.new_engine(url, lock_seconds)
@@ -211,6 +212,10 @@ class Database:
         """Keeps a daemon from writing into tables that are being restored, or that have gone back to an older form."""
         if not self._has_migrated:
             return
+        # SQLite counts changes of its schema, which spares nearly every write the look at the tables.
+        changes = connection.exec_driver_sql("PRAGMA schema_version").scalar() if self._file else None
+        if changes is not None and changes == self._checked_changes and not self._schema_fault:
+            return
         state = schema_state(connection)
         if state.defect or not (state.is_current or state.is_newer):
             cause = state.defect or (
@@ -219,6 +224,7 @@ class Database:
             raise self._schema_missing(str(failures.incomplete(self._where, cause)))
         if self._schema_fault:
             raise SchemaMissing(self._schema_fault)
+        self._checked_changes = changes
 
     def _require_same_file(self, replacements_before: int | None = None) -> None:
         if self._file is None:

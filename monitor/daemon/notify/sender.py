@@ -5,6 +5,7 @@ also keeps Apprise, and log lines that quote its URLs, out of the daemon.
 
 Standard input holds {"kind", "url", "seconds", "payloads"}. For each payload, one line of standard output holds
 [outcome, reason]. The process stops at the first failure, and SIGALRM ends it when a message takes too long.
+With no payloads it only checks the URL, and prints one line.
 """
 
 import json
@@ -114,6 +115,8 @@ def main() -> None:
     except ValueError as error:
         print(json.dumps([Outcome.FAILED, str(error)]), file=results)
         return
+    if not request["payloads"]:
+        print(json.dumps([Outcome.SENT, ""]), file=results)
     for payload in request["payloads"]:
         signal.setitimer(signal.ITIMER_REAL, request["seconds"])
         outcome, reason = send(payload)

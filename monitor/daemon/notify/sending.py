@@ -44,7 +44,7 @@ class Sending:
             return self._ended(timed_out=True) if time.monotonic() > self._deadline else []
         if not (chunk := os.read(self._output.fileno(), 1 << 16)):
             with suppress(subprocess.TimeoutExpired):
-                self._process.wait(0.2)
+                self._process.wait(1)
             return self._ended(timed_out=self._process.returncode == -signal.SIGALRM)
         *lines, self._buffer = (self._buffer + chunk).split(b"\n")
         results = [(Outcome(outcome), reason) for outcome, reason in map(json.loads, lines)]
@@ -58,8 +58,7 @@ class Sending:
         self.end()
         if timed_out:
             return [(Outcome.TIMED_OUT, f"no complete answer in {self._seconds:g} s")]
-        code = self._process.returncode
-        return [(Outcome.FAILED, f"the sending process ended with code {code}")] if self._unanswered or code else []
+        return [(Outcome.FAILED, f"the sending process ended with code {self._process.returncode}")]
 
     def end(self) -> None:
         self.is_over = True

@@ -50,8 +50,9 @@ class Target:
         """Raises UserError if the URL cannot be used. Sends nothing."""
         sending = Sending(self.kind, self._url, [], SECONDS_PER_MESSAGE[self.kind])
         while not sending.is_over:
-            for _, reason in sending.results(wait_seconds=1):
-                raise UserError(f"{self.name}: {reason}.")
+            for outcome, reason in sending.results(wait_seconds=1):
+                if outcome is not Outcome.SENT:
+                    raise UserError(f"{self.name}: {reason}.")
 
     def send(self, findings: Sequence[QueuedFinding]) -> None:
         """Starts to send the first of these, which are all that it is due."""
