@@ -19,7 +19,7 @@ test-quick: .venv/.test
 	$(BIN)/pytest -n 2 --dist loadfile -m "not slow" $(ARGS)
 
 demo: .venv/.run
-	$(BIN)/ckptmon demo $(ARGS)
+	$(BIN)/ckptmon demo --keep $(ARGS)
 
 lint: .venv/.test
 	$(BIN)/ruff check .

@@ -1,7 +1,8 @@
 """Marks the tests that `make test-quick` leaves out.
 
 `framework` is for tests that import PyTorch or another training framework, in their module, body or fixtures. They are
-also `slow`, as are those that start a daemon or a server, or compile the kernel. Anything else that is slow is marked by hand.
+also `slow`, as are those that start a daemon or a server, or compile the kernel. Anything else that is slow is marked
+by hand.
 """
 
 import inspect
