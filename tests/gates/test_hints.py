@@ -102,6 +102,7 @@ def test_any_remap_does_what_it_says(unused, kept, prefix):
         assert len(after & missing) == remap.fixes
 
 
+@pytest.mark.slow
 def test_fifty_thousand_names_are_not_compared_all_with_all(monkeypatch):
     missing = [f"model.layers.{n // 500}.experts.{n % 500}.up.weight" for n in range(50_000)]
     unused = [name.replace(".up.", ".up_proj.") for name in missing]

@@ -16,7 +16,7 @@ SLOW_FIXTURES = {"cluster", "daemons", "postgres", "public_model", "samples"}
 SLOW_PATHS = {"end_to_end", "operations", "test_demo.py"}
 _SLOW_CASES = re.compile(r"compiled|[\[-]postgres[\]-]")
 """In a new checkout, numba takes seconds to compile the kernel for each pair of dtypes."""
-_FRAMEWORKS = r"(torch|transformers|tokenizers|keras|flwr|nvflare|lightning|peft|jax|orbax|deepspeed)\b"
+_FRAMEWORKS = r"(torch|transformers|tokenizers|keras|flwr|nvflare|lightning|peft|jax|orbax|deepspeed|sklearn)\b"
 _IMPORT = rf"(import |from |.*importorskip\(\"){_FRAMEWORKS}"
 _AT_TOP_LEVEL = re.compile(rf"^(?=\S){_IMPORT}", re.MULTILINE)
 _AT_ANY_LEVEL = re.compile(rf"^\s*{_IMPORT}", re.MULTILINE)
