@@ -56,6 +56,8 @@ class Checkpoint:
     step: int | None = None
     """The step or round that the file itself states."""
     replicas: tuple[Copies, ...] = ()
+    is_final_rewrite: bool = False
+    """The trainer has finished and written its last weights once more, so the same weights are no stalled run."""
 
     @property
     def unread(self) -> dict[str, str]:

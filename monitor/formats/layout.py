@@ -1,7 +1,7 @@
 """Which files of a folder make up which checkpoints. The formats make the claims; this settles between them."""
 
 import re
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 from monitor.formats.claims import STANDARD_STEMS, Claim, Folder
@@ -10,6 +10,7 @@ from monitor.formats.registry import all_formats
 NOT_A_CHECKPOINT_NAME = "not a checkpoint's file name"
 TRAINING_STATE = "optimizer, scheduler or other training state"
 
+_REMEMBERED_NAMES = 1 << 14  # each scan meets the same names
 _STATE_WORDS = (
     r"optimi[sz]ers?|optim|opt_states?|(?:lr_?)?scheduler|(?:grad_?)?scaler|rng|random_states?|training_args"
     r"|trainer_state|data_?loader|extra_state|replay_buffer"
@@ -40,6 +41,7 @@ def _part_names() -> re.Pattern[str]:
     return re.compile("|".join([*patterns, _WITHOUT_EXTENSION.pattern]), re.IGNORECASE)
 
 
+@lru_cache(_REMEMBERED_NAMES)
 def stem_of(name: str) -> str | None:
     """The name without its extension, if that is a checkpoint's or may be one. None for other files."""
     if found := _suffix(False).search(name) or _suffix(True).search(name):
@@ -47,6 +49,7 @@ def stem_of(name: str) -> str | None:
     return name if _WITHOUT_EXTENSION.fullmatch(name.lower()) else None
 
 
+@lru_cache(_REMEMBERED_NAMES)
 def may_be_part(name: str) -> bool:
     """Whether a file of this name can be a checkpoint or belong to one."""
     return bool(_suffix(False).search(name) or _suffix(True).search(name) or _part_names().fullmatch(name))
@@ -57,6 +60,7 @@ def is_inner_folder(path: Path) -> bool:
     return any(format.is_inner_folder(path) for format in all_formats() if format.is_inner_folder)
 
 
+@lru_cache(_REMEMBERED_NAMES)
 def hints_at_training_state(stem: str) -> bool:
     return bool(_HINTS_AT_STATE.search(stem)) and not _DESCRIBES_MODEL.search(stem)
 
@@ -70,6 +74,7 @@ def doubt_about(claim: Claim) -> str | None:
     return "its content shows no weights"
 
 
+@lru_cache(_REMEMBERED_NAMES)
 def is_plainly_training_state(stem: str) -> bool:
     """Whether it is named as trainers name the state that they save beside a model: optimizer.pt, rng_state_3.pth."""
     return hints_at_training_state(stem) and _ONLY_STATE_WORDS.fullmatch(stem) is not None

@@ -134,22 +134,23 @@ class Scanner:
                 claims.append(Claim(name, name, (name,)))
             else:
                 listing.skipped[name] = reason
-        placed = []
-        for claim in (part for whole in claims for part in self._as_patterns_see_it(folder, whole)):
-            if isinstance(place := self._remembered_place(folder, claim), str):
+        claims = [part for whole in claims for part in self._as_patterns_see_it(folder, whole)]
+        doubts = self._not_weights(folder, view, claims)
+        for claim in claims:
+            if isinstance(place := doubts.get(claim.entry) or self._remembered_place(folder, claim), str):
                 listing.skipped.update(dict.fromkeys(claim.subfolders or claim.members, place))
             elif claim.unread:
                 path = self._shown_path(folder, claim, place)
                 listing.unread.append(UnreadRun(place.stream, claim.unread.name, path, claim.unread.remedy))
             else:
-                placed.append((claim, place))
-        doubts = not_weights(view, [claim for claim, _ in placed], partial(self._doubt_about, view))
-        for claim, place in placed:
-            if claim.entry in doubts:
-                listing.skipped.update(dict.fromkeys(claim.members, doubts[claim.entry]))
-            else:
                 listing.candidates.append(self._candidate(folder, claim, place, _stats_of(claim, view, stats)))
         return listing
+
+    def _not_weights(self, folder: Parts, view: Folder, claims: list[Claim]) -> dict[str, str]:
+        def is_watched(claim: Claim) -> bool:
+            return not isinstance(self._remembered_place(folder, claim), str)
+
+        return not_weights(view, claims, partial(self._doubt_about, view), is_watched)
 
     def _doubt_about(self, folder: Folder, claim: Claim) -> str | None:
         """A pattern that spells out the doubtful part of a name overrides the doubt."""
@@ -172,7 +173,7 @@ class Scanner:
             return None
         view = Folder(Path(self.path_of(folder)), {name: 0}, memory=self._memory)
         claims = [claim for claim in layout.arrange(view)[0] if not claim.unread]
-        if not claims or not_weights(view, claims, partial(self._doubt_about, view)):
+        if not claims or self._not_weights(folder, view, claims):
             return None
         place = self._remembered_place(folder, claims[0])
         return None if isinstance(place, str) else self._candidate(folder, claims[0], place, ())

@@ -43,7 +43,10 @@ def test_what_cannot_be_read_is_never_ok(daemon):
         for suffix in ("index", "data-00000-of-00001"):
             (daemon.root / f"ckpt-{step}.{suffix}").write_bytes(b"x")
     assert daemon.once().stderr.count("TensorFlow checkpoint") == 1
-    assert sorted(daemon.wait_recorded(2)) == [(1, "unsupported"), (2, "unsupported")]
+    assert daemon.sql("select step, status from checkpoint_history order by step") == [
+        (1, "unsupported"),
+        (2, "unsupported"),
+    ]
     assert sorted(daemon.findings()) == [("bad_checkpoint", 1), ("bad_checkpoint", 2)]
 
 
