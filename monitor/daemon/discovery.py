@@ -21,11 +21,13 @@ def survey_folder(folder: Folder, state_folder: Path) -> dict[str, list[dict[str
         "/".join(item.folder) or ".": f"cannot be listed ({item.error.strerror})" for item in listings if item.error
     }
     streams: dict[str, dict[str, Any]] = {}
-    for candidate in sorted((c for item in listings for c in item.candidates), key=lambda c: (c.place.stream, c.order)):
-        place, path = candidate.place, str(Path(candidate.version.path).relative_to(folder.path))
+    for candidate in sorted(
+        (c for item in listings for c in item.candidates), key=lambda c: (c.position.stream, c.order)
+    ):
+        place, path = candidate.position, str(Path(candidate.files.path).relative_to(folder.path))
         row: dict[str, Any] = {"path": path, "step": place.step, "format": None, "note": None}
         try:
-            checkpoint = Target(candidate.version, folder.read_options()).open()
+            checkpoint = Target(candidate.files, folder.read_options()).open()
             row |= {"format": checkpoint.format, "step": checkpoint.step if place.step is None else place.step}
             checkpoint.require_readable()
             if unread := checkpoint.unread_tensors:

@@ -34,16 +34,16 @@ _PlaceKey = tuple[Parts, str, str, str]
 
 @dataclass(frozen=True, slots=True)
 class Candidate:
-    version: FileSet
-    place: StreamPosition
+    files: FileSet
+    position: StreamPosition
     open_ended: bool = False
     """Its files may not say how many ranks there are, so fewer files than last time may mean an unfinished save."""
 
     @property
     def order(self) -> tuple[int, int, bool, float]:
         """Within a stream or a federation, where a round's clients come before the model made from them."""
-        place = self.place
-        return place.epoch, place.step or 0, place.client is None, self.version.modified_at
+        place = self.position
+        return place.epoch, place.step or 0, place.client is None, self.files.modified_at
 
 
 @dataclass(frozen=True, slots=True)

@@ -38,7 +38,7 @@ def test_a_save_waits_for_its_last_rank(daemon, sample, late):
 
 def test_what_cannot_be_read_is_never_ok(daemon):
     shutil.copytree(WRITTEN / "zero3/global_step1", daemon.root / "a/step1", ignore=shutil.ignore_patterns("*optim*"))
-    shutil.copy(WRITTEN / "fsdp2/global_step_1/model_world_size_2_rank_0.pt", daemon.root / "part-2.pt")
+    shutil.copy(WRITTEN / "fsdp2/global_step_1/model_world_size_2_rank_0.pt", daemon.root / "step-2.pt")
     for step in (1, 2):
         for suffix in ("index", "data-00000-of-00001"):
             (daemon.root / f"ckpt-{step}.{suffix}").write_bytes(b"x")

@@ -25,7 +25,9 @@ def save(path, content):
 
 def found_in(root, **grouping):
     listings = Scanner(root, "w", Grouping(**grouping)).walk()
-    return sorted((c.place.stream, c.place.step, len(c.version.stats)) for each in listings for c in each.candidates)
+    return sorted(
+        (c.position.stream, c.position.step, len(c.files.stats)) for each in listings for c in each.candidates
+    )
 
 
 def save_megatron(step, ranks, tensor=2, pipeline=1, iteration=5):

@@ -58,16 +58,16 @@ def test_a_run_is_one_stream_that_holds_what_the_framework_consolidates(sample, 
     for index in folder.rglob("*.index.json"):
         index.touch()  # written last, which git does not record
     found = candidates_in(folder)
-    assert [(each.place.stream, each.place.step) for each in found] == [(f"w/{stream}", step) for step in steps]
+    assert [(each.position.stream, each.position.step) for each in found] == [(f"w/{stream}", step) for step in steps]
     for each in found:
-        version, want = each.version, expected(oracle, each.place.step)
+        version, want = each.files, expected(oracle, each.position.step)
         checkpoint = read(Path(version.path))
         assert (checkpoint.format, checkpoint.unread_tensors) == (format, 0)
         assert_holds(checkpoint, want)
         report = compare_replicas(checkpoint)
         assert report is None or not report.differing
         # The daemon's snapshot is a copy of just the files that the checkpoint names.
-        snapshot = tmp_path / f"snapshot{each.place.step}"
+        snapshot = tmp_path / f"snapshot{each.position.step}"
         for file in checkpoint.files:
             (copy := snapshot / file.relative_to(version.folder)).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(file, copy)
@@ -103,7 +103,7 @@ def test_a_missing_part_makes_the_daemon_wait(sample, lost, words, copy_of):
     folder = copy_of(sample)
     for file in folder.glob(lost):
         file.unlink()
-    assert_refused(candidates_in(folder)[-1].version.entry_path, Corrupt, words)
+    assert_refused(candidates_in(folder)[-1].files.entry_path, Corrupt, words)
 
 
 @pytest.mark.parametrize(
@@ -118,7 +118,7 @@ def test_a_save_that_is_cut_short_stays_in_its_stream(sample, file, copy_of):
     path = (folder := copy_of(sample)) / file
     path.write_bytes(path.read_bytes()[:-40])
     first, _ = candidates_in(folder)
-    assert_refused(first.version.entry_path, Corrupt, "cut short|damaged")
+    assert_refused(first.files.entry_path, Corrupt, "cut short|damaged")
 
 
 def test_zero3_without_master_weights_is_unsupported(copy_of):
@@ -165,7 +165,7 @@ def test_an_orbax_step_waits_for_its_commit(copy_of):
     (step / "_CHECKPOINT_METADATA").write_text('{"commit_timestamp_nsecs": null}')
     assert_refused(step, Corrupt, "not committed")
     (step / "_CHECKPOINT_METADATA").unlink()  # as older releases save
-    assert [found.place.step for found in candidates_in(step.parent)] == [1, 2]
+    assert [found.position.step for found in candidates_in(step.parent)] == [1, 2]
     assert read(step).step == 1
 
 

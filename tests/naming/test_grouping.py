@@ -24,7 +24,7 @@ def scan(root, paths, **grouping):
 def streams(root, paths, **grouping):
     found = {}
     for candidate in scan(root, paths, **grouping)[0]:
-        found.setdefault(candidate.place.stream, []).append(candidate.place.step)
+        found.setdefault(candidate.position.stream, []).append(candidate.position.step)
     return found
 
 
@@ -125,7 +125,7 @@ def test_other_files_are_skipped_with_a_reason(tmp_path):
         (tmp_path / name).symlink_to(target)
     paths = [*others, "checkpoint-5/model.safetensors", "tmp-checkpoint-6/model.safetensors"]
     (candidate,), skipped = scan(tmp_path, paths)
-    assert candidate.version.path == str(tmp_path / "checkpoint-5")
+    assert candidate.files.path == str(tmp_path / "checkpoint-5")
     assert set(skipped) == {*others, "tmp-checkpoint-6", "pipe.pt", "loop.pt", "dangling.pt", "out.pt", "up"}
     assert "w/out" in streams(tmp_path, [], follow_links=True)
 
@@ -134,7 +134,7 @@ def test_shards_are_one_checkpoint_and_a_stale_index_is_none(tmp_path):
     shards = [f"step-1/model-0000{n}-of-00002.safetensors" for n in (1, 2)]
     indexes = [f"step-{n}/model.safetensors.index.json" for n in (1, 2)]
     candidates, _ = scan(tmp_path, [*shards, *indexes, "step-2/model.safetensors"])
-    assert [len(candidate.version.stats) for candidate in candidates] == [3, 1]
+    assert [len(candidate.files.stats) for candidate in candidates] == [3, 1]
 
 
 def test_a_pattern_overrides_the_guess(tmp_path):
@@ -153,12 +153,12 @@ def test_a_pattern_admits_any_extension(tmp_path):
     [("r/model.safetensors", 1), ("r/final/model.safetensors", 2), ("r/best_model/net.pt", 3), ("r/last.ckpt", 2)],
 )
 def test_a_copy_can_find_its_original(tmp_path, copy, alias_rank):
-    other, original = (c.place for c in scan(tmp_path, [copy, "r/checkpoint-5/model.safetensors"])[0])
+    other, original = (c.position for c in scan(tmp_path, [copy, "r/checkpoint-5/model.safetensors"])[0])
     assert (other.alias_rank, original.alias_rank, original.home in other.homes) == (alias_rank, 0, True)
 
 
 def test_a_run_is_no_alias_for_a_word_in_its_name(tmp_path):
-    assert scan(tmp_path, ["best_guess/model.safetensors"])[0][0].place.alias_rank == 1
+    assert scan(tmp_path, ["best_guess/model.safetensors"])[0][0].position.alias_rank == 1
 
 
 def test_include_and_exclude(tmp_path):
@@ -168,7 +168,7 @@ def test_include_and_exclude(tmp_path):
 
 def test_federations(tmp_path):
     usual = ["x/y/global/round-0.npz", "x/y/clients/st%2Fmary/round-1.pt", "x/y/clients/tmp-7/round-1.pt"]
-    places = {(c.place.federation, c.place.client, c.place.step) for c in scan(tmp_path / "usual", usual)[0]}
+    places = {(c.position.federation, c.position.client, c.position.step) for c in scan(tmp_path / "usual", usual)[0]}
     assert places == {("w/x/y", None, 0), ("w/x/y", "st/mary", 1), ("w/x/y", "tmp-7", 1)}
     layout = {"global_pattern": "r{round}/server.pt", "client_pattern": "r{round}/{client}.pt"}
     found = streams(tmp_path / "own", ["r1/server.pt", "r1/a.pt", "r2/a.pt"], federation=layout)
@@ -184,7 +184,7 @@ def test_the_index_says_which_files_are_its_shards(tmp_path, shard):
     )
     others = ["model-00001-of-00003.safetensors", "ema.safetensors"]
     candidates, skipped = scan(tmp_path, [f"step-1/{name}" for name in (*shards, *others)])
-    assert {c.place.stream: len(c.version.stats) for c in candidates} == {"w/step-N": 3, "w/step-N/ema": 1}
+    assert {c.position.stream: len(c.files.stats) for c in candidates} == {"w/step-N": 3, "w/step-N/ema": 1}
     assert skipped == {f"step-1/{others[0]}": "a shard that the index does not list"}
 
 

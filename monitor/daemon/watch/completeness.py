@@ -47,7 +47,7 @@ def rested(waiting: Waiting, activity: Sequence[FileActivity | None], now: float
     """For how long nothing has happened to it. `file_clock` is the time by its files' clock, if we share that."""
     seconds = now - waiting.changed_at
     if file_clock is not None:
-        seconds = max(seconds, file_clock - waiting.candidate.version.changed_at)
+        seconds = max(seconds, file_clock - waiting.candidate.files.changed_at)
     return min([seconds, *(now - each.at for each in activity if each)])
 
 

@@ -58,7 +58,7 @@ class Enqueuer:
         return bool(self._tracker.waiting or self._copying or self._held.jobs())
 
     def activity(self, waiting: Waiting) -> list[FileActivity | None]:
-        return [self._feed.listener.activity(path) for path in waiting.candidate.version.file_paths()]
+        return [self._feed.listener.activity(path) for path in waiting.candidate.files.file_paths()]
 
     def jobs_with_room_now(self) -> list[Job]:
         room = self._snapshotter.snapshots.room if self._without_room else 0
@@ -71,7 +71,7 @@ class Enqueuer:
         ready, pauses = self._sort_out_ready()
         self._expect(ready)
         open_write, seen_at = self.rest_times.open_write, self._clock()
-        recent = {each.candidate.version.folder for each in ready if self._rested(each) < open_write}
+        recent = {each.candidate.files.folder for each in ready if self._rested(each) < open_write}
         writing = open_for_writing(recent) if recent else set()
         # Old files need no copy and go at once. The copies follow, and keep their places in the order.
         for waiting in sorted(ready, key=self._needs_copy):
@@ -132,17 +132,17 @@ class Enqueuer:
     def _expect(self, ready: Iterable[Waiting]) -> None:
         since = time.monotonic() - _HOLD_SUCCESSORS - self.rest_times.quiet
         soon = [each for each in self._tracker.waiting.values() if each.first_seen > since and not each.incomplete]
-        positions = [each.candidate.place for each in (*soon, *ready)]
+        positions = [each.candidate.position for each in (*soon, *ready)]
         self._backlog.expect(
             self._name, [*positions, *dict(self._copying).values(), *(job.position for job in self._held.jobs())]
         )
 
     def _leave_unfinished(self, waiting: Waiting) -> None:
-        logs.event("still_being_written", logging.WARNING, path=waiting.candidate.version.path)
-        del self._tracker.waiting[waiting.candidate.version.path]
+        logs.event("still_being_written", logging.WARNING, path=waiting.candidate.files.path)
+        del self._tracker.waiting[waiting.candidate.files.path]
 
     def _take(self, waiting: Waiting, writing: set[str], seen_at: float) -> None:
-        started, seconds, files = time.monotonic(), self._rested(waiting), waiting.candidate.version
+        started, seconds, files = time.monotonic(), self._rested(waiting), waiting.candidate.files
         if seconds < self.rest_times.open_write and _is_being_written(waiting, writing):
             waiting.look_again_at = started + _WRITER_POLL
             return self._leave_unfinished(waiting) if self._once else None
@@ -190,7 +190,7 @@ class Enqueuer:
             self._large.put((job, ()))  # wakes the background thread
 
     def _job(self, waiting: Waiting, seen_at: float) -> Job:
-        files, position = waiting.candidate.version, waiting.candidate.place
+        files, position = waiting.candidate.files, waiting.candidate.position
         last, activity = self._tracker.last_taken.get(position.stream), self.activity(waiting)
         counts_saves = position.alias_rank == AliasRank.PLAIN and len(activity) == 1
         return Job(
@@ -211,13 +211,13 @@ class Enqueuer:
 
     def _lacks_ranks(self, waiting: Waiting) -> bool:
         """Whether a set of rank files that does not state its size has fewer than the stream's last."""
-        candidate, last = waiting.candidate, self._tracker.last_taken.get(waiting.candidate.place.stream)
-        is_smaller = last is not None and len(candidate.version.stats) < len(last.candidate.version.stats)
+        candidate, last = waiting.candidate, self._tracker.last_taken.get(waiting.candidate.position.stream)
+        is_smaller = last is not None and len(candidate.files.stats) < len(last.candidate.files.stats)
         return is_smaller and candidate.open_ended
 
     def _mark_incomplete(self, waiting: Waiting, started: float) -> None:
         waiting.incomplete = True
-        self._feed.listener.forget(waiting.candidate.version.file_paths(), started)  # those were no finished saves
+        self._feed.listener.forget(waiting.candidate.files.file_paths(), started)  # those were no finished saves
 
     def _with_snapshot(self, job: Job, parts: tuple[FileStat, ...]) -> Job:
         job = self._snapshotter.take(job, parts)
@@ -229,7 +229,7 @@ class Enqueuer:
 
 
 def _is_being_written(waiting: Waiting, writing: set[str]) -> bool:
-    files = waiting.candidate.version
+    files = waiting.candidate.files
     if writing.intersection(files.file_paths()):
         return True
     # The next shard of an unfinished set may be under a temporary name.

@@ -22,22 +22,22 @@ def lost_checkpoints(
 ) -> list[Candidate]:
     """The numbered checkpoints that came and went. What was renamed, or was never valid, was not one."""
     lost = {
-        waiting.candidate.version.path: waiting.candidate
+        waiting.candidate.files.path: waiting.candidate
         for waiting in gone
-        if not (waiting.incomplete or changes.renamed.intersection(waiting.candidate.version.file_paths()))
+        if not (waiting.incomplete or changes.renamed.intersection(waiting.candidate.files.file_paths()))
     }
     for path in (*(changes.saved - changes.renamed), *_files_of_unseen_folders(changes, tracker)):
         folder, _, name = path.rpartition("/")
         parts = feed.parts_of(folder)
         if parts is not None and (candidate := scanner.imagine(parts, name)):
-            lost.setdefault(candidate.version.path, candidate)
+            lost.setdefault(candidate.files.path, candidate)
     moved = tuple(f"{tree}/" for tree in changes.moved_trees)
     return [
         candidate
         for path, candidate in lost.items()
-        if candidate.place.alias_rank == AliasRank.NUMBERED
-        and not (path in present or f"{path}/".startswith(moved) or scanner.exists(candidate.version))
-        and (candidate.version.stats or not tracker.has_taken(path))
+        if candidate.position.alias_rank == AliasRank.NUMBERED
+        and not (path in present or f"{path}/".startswith(moved) or scanner.exists(candidate.files))
+        and (candidate.files.stats or not tracker.has_taken(path))
     ]
 
 
@@ -50,7 +50,7 @@ def _files_of_unseen_folders(changes: Changes, tracker: FileTracker) -> Iterator
     """For a folder like `checkpoint-500`, the file that its sibling `checkpoint-400` suggests that it held."""
     folders = unseen_folders(changes)
     for last in tracker.last_taken.values() if folders else ():
-        entry, step = PurePath(last.candidate.version.entry_path), last.candidate.place.step
+        entry, step = PurePath(last.candidate.files.entry_path), last.candidate.position.step
         for folder in folders:
             if step is not None and entry.parent.is_relative_to(folder.parent) and entry.parent != folder.parent:
                 sibling, *inside = entry.relative_to(folder.parent).parts

@@ -37,26 +37,26 @@ class StreamLimit:
 
     def admit(self, candidates: Sequence[Candidate], is_all: bool, is_known: Callable[[str], bool]) -> list[Candidate]:
         """The candidates that may be recorded. `is_all` says that they come from a listing of the whole folder."""
-        present = {candidate.place.stream: candidate for candidate in candidates}
+        present = {candidate.position.stream: candidate for candidate in candidates}
         if is_all:
             self._admitted = {stream: folder for stream, folder in self._admitted.items() if stream in present}
             self.excess = None
         new = {stream: each for stream, each in present.items() if stream not in self._admitted}
         if len(self._admitted) + len(new) > self._limit:
-            new = self._within_limit(new, {each.place.stream for each in candidates if is_known(each.version.path)})
-        self._admitted |= {stream: each.version.folder for stream, each in new.items()}
-        return [candidate for candidate in candidates if candidate.place.stream in self._admitted]
+            new = self._within_limit(new, {each.position.stream for each in candidates if is_known(each.files.path)})
+        self._admitted |= {stream: each.files.folder for stream, each in new.items()}
+        return [candidate for candidate in candidates if candidate.position.stream in self._admitted]
 
     def _within_limit(self, new: dict[str, Candidate], recorded: set[str]) -> dict[str, Candidate]:
         if not new:
             return new
-        folders = [*self._admitted.values(), *(each.version.folder for each in new.values())]
+        folders = [*self._admitted.values(), *(each.files.folder for each in new.values())]
         crowded = self.excess.folder if self.excess else _most_crowded(map(self._parts, folders))
 
         def is_favoured(stream: str) -> bool:
-            return stream in recorded or self._parts(new[stream].version.folder)[: len(crowded)] != crowded
+            return stream in recorded or self._parts(new[stream].files.folder)[: len(crowded)] != crowded
 
-        ranked = sorted(new, key=lambda stream: (not is_favoured(stream), -new[stream].version.modified_at))
+        ranked = sorted(new, key=lambda stream: (not is_favoured(stream), -new[stream].files.modified_at))
         room = self._limit - len(self._admitted)
         kept = [stream for at, stream in enumerate(ranked) if at < room + self._limit * is_favoured(stream)]
         if left_out := len(new) - len(kept):

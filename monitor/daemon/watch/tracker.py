@@ -45,9 +45,9 @@ class FileTracker:
         self._taken[printable(files.path)] = KnownFiles(files.signature, files.changed_at)
 
     def mark_taken(self, candidate: Candidate, now: float, hole_bytes: int) -> None:
-        self.waiting.pop(candidate.version.path, None)
-        self.mark_known(candidate.version)
-        self.last_taken[candidate.place.stream] = LastTaken(candidate, now, hole_bytes)
+        self.waiting.pop(candidate.files.path, None)
+        self.mark_known(candidate.files)
+        self.last_taken[candidate.position.stream] = LastTaken(candidate, now, hole_bytes)
 
     def forget(self, path: str) -> None:
         """Have the next scan treat the path as changed."""
@@ -56,9 +56,9 @@ class FileTracker:
 
     def keep_only(self, present: Collection[Candidate]) -> None:
         """Forget what is gone, so that months of rotated checkpoints do not pile up in memory."""
-        paths = (printable(candidate.version.path) for candidate in present)
+        paths = (printable(candidate.files.path) for candidate in present)
         self._taken = {path: self._taken[path] for path in paths if path in self._taken}
-        streams = {candidate.place.stream for candidate in present}
+        streams = {candidate.position.stream for candidate in present}
         self.last_taken = {stream: last for stream, last in self.last_taken.items() if stream in streams}
 
     def observe(
@@ -75,12 +75,12 @@ class FileTracker:
         """
         found = []
         for candidate in candidates:
-            files = candidate.version
+            files = candidate.files
             taken, before = self._taken.get(printable(files.path)), self.waiting.get(files.path)
             if taken and taken.signature == files.signature:
                 self.waiting.pop(files.path, None)
                 continue
-            if before is None or before.candidate.version.signature != files.signature:
+            if before is None or before.candidate.files.signature != files.signature:
                 is_touched = taken is not None and same_but_for_mode(taken.signature, files.signature)
                 is_fresh = before is not None or clock - files.changed_at < _YOUNG
                 self.waiting[files.path] = waiting = Waiting(
@@ -94,21 +94,21 @@ class FileTracker:
                 found += [] if before else [waiting]
             self.waiting[files.path].has_companions = files.folder in with_companions
         for newest in newest_of_each_stream(candidates, self._copied_at_start) if found else ():
-            if newest.version.path in self.waiting:
-                self.waiting[newest.version.path].copy = True
+            if newest.files.path in self.waiting:
+                self.waiting[newest.files.path].copy = True
         return found
 
     def drop_vanished(self, present: Collection[str], was_listed: Callable[[str], bool]) -> list[Waiting]:
         """Stop waiting for what is gone from the folders that were listed, and return it."""
         absent = (waiting for path, waiting in self.waiting.items() if path not in present)
-        gone = [waiting for waiting in absent if was_listed(waiting.candidate.version.folder)]
+        gone = [waiting for waiting in absent if was_listed(waiting.candidate.files.folder)]
         for waiting in gone:
-            del self.waiting[waiting.candidate.version.path]
+            del self.waiting[waiting.candidate.files.path]
         return gone
 
 
 def newest_of_each_stream(candidates: Iterable[Candidate], most: int) -> list[Candidate]:
     streams: defaultdict[str, list[Candidate]] = defaultdict(list)
     for candidate in candidates:
-        streams[candidate.place.stream].append(candidate)
+        streams[candidate.position.stream].append(candidate)
     return [newest for each in streams.values() for newest in sorted(each, key=lambda c: c.order)[-most:]]

@@ -179,7 +179,7 @@ class FolderWatcher:
             if everything or is_new_root:
                 self._after_rescan([] if is_new_root or was_rereading else found)
         if was_rereading or not self.has_scanned.is_set():
-            self._backlog.expect(self.name, (waiting.candidate.place for waiting in found))
+            self._backlog.expect(self.name, (waiting.candidate.position for waiting in found))
             self.is_rereading &= not was_rereading
             self.has_scanned.set()
 
@@ -190,7 +190,7 @@ class FolderWatcher:
             self._note_progress()
             listings.append(listing)
         candidates = [candidate for listing in listings for candidate in listing.candidates]
-        present = {candidate.version.path for candidate in candidates}
+        present = {candidate.files.path for candidate in candidates}
         wanted = self.stream_limit.admit(self._not_passed_over(candidates), everything, self._tracker.has_taken)
         with_companions = {self._scanner.path_of(each.folder) for each in listings if _has_companions(each)}
         found = self._tracker.observe(wanted, with_companions, self._at_start, time.monotonic(), self._clock())
@@ -212,14 +212,14 @@ class FolderWatcher:
         """Leave out what was there at the folder's first scan and is not wanted by `backfill`."""
         backfill = self.folder.backfill
         if (passed := self._state.passed_over(self.name)) is None:
-            old = [each for each in candidates if backfill != "all" and each.version.modified_at < self._watched_since]
-            passed = {each.version.path: each.version.signature for each in old}
+            old = [each for each in candidates if backfill != "all" and each.files.modified_at < self._watched_since]
+            passed = {each.files.path: each.files.signature for each in old}
             for newest in newest_of_each_stream(old, 1) if backfill == "latest" else ():
-                del passed[newest.version.path]
+                del passed[newest.files.path]
             self._state.pass_over(self.name, passed)
         if not passed or backfill == "all":
             return candidates
-        return [c for c in candidates if not same_but_for_mode(passed.get(c.version.path), c.version.signature)]
+        return [c for c in candidates if not same_but_for_mode(passed.get(c.files.path), c.files.signature)]
 
     def _report_lost(self, gone: list[Waiting], changes: Changes, present: set[str]) -> None:
         coverage, tracker = self._feed.coverage, self._tracker
@@ -227,9 +227,9 @@ class FolderWatcher:
             coverage.note_gap(time.monotonic())  # they may have held checkpoints, which a stride would show
         failure = replace(GONE, unsure=True)
         for candidate in lost_checkpoints(gone, changes, present, self._feed, self._scanner, tracker):
-            last = tracker.last_taken.get(candidate.place.stream)
+            last = tracker.last_taken.get(candidate.position.stream)
             unwatched = coverage.longest_gap_since(last.at if last else None)
-            job = Job(self.name, candidate.version, candidate.place, self._clock(), False, unwatched, failure=failure)
+            job = Job(self.name, candidate.files, candidate.position, self._clock(), False, unwatched, failure=failure)
             self._backlog.add([job])
 
     def _note_skipped(self, listings: list[Listing], everything: bool) -> None:
@@ -245,7 +245,7 @@ class FolderWatcher:
         listener, now = self._feed.listener, self._clock()
         self._last_scan_at = now
         listener.forget_older(time.monotonic() - 2 * self._enqueuer.rest_times.open_write - 60)
-        unheard = [waiting.candidate.version for waiting in found if not any(self._enqueuer.activity(waiting))]
+        unheard = [waiting.candidate.files for waiting in found if not any(self._enqueuer.activity(waiting))]
         should_have_been_heard = (files for files in unheard if 1 < now - files.changed_at < _RECENT)
         self._feed.check_events(any(not listener.has_changes_in(files.folder) for files in should_have_been_heard))
         for job in self._enqueuer.jobs_with_room_now():
