@@ -3,7 +3,7 @@
 from monitor.daemon.job import Job
 from monitor.daemon.jobs.backlog import Backlog
 from monitor.naming.file_set import FileSet
-from monitor.naming.streams import StreamPosition
+from monitor.naming.streams import AliasRank, StreamPosition
 
 
 def job(stream, step):
@@ -13,9 +13,9 @@ def job(stream, step):
 def drain(backlog, count):
     taken = []
     for _ in range(count):
-        taken.append(backlog.take(lambda job: True))
+        taken.append(backlog.take())
         backlog.finish(taken[-1])
-    return [each.version.path for each in taken]
+    return [each.files.path for each in taken]
 
 
 def test_a_long_stream_does_not_starve_the_others():
@@ -32,3 +32,46 @@ def test_a_stream_waits_for_an_earlier_step_that_is_about_to_come():
     backlog.add([job("a", 1)])
     backlog.expect("w", [])
     assert drain(backlog, 2) == ["a1", "a2"]
+
+
+def copy_of(home, seen_at=0):
+    position = StreamPosition(f"{home}/last", alias_rank=AliasRank.LAST, home=home)
+    return Job("w", FileSet(f"{home}/last", "", "", ()), position, seen_at)
+
+
+def original_in(home, seen_at=0):
+    return Job("w", FileSet(f"{home}/step", "", "", ()), StreamPosition(f"{home}/step-N", 1, home=home), seen_at)
+
+
+def test_a_copy_waits_for_its_original_however_long_that_takes_to_be_queued():
+    backlog = Backlog(alias_delay=0)
+    backlog.expect("w", [original_in("a").position])
+    backlog.add([copy_of("a"), job("b", 1)])
+    assert drain(backlog, 1) == ["b1"]
+    backlog.add([original_in("a")])
+    backlog.expect("w", [])
+    assert drain(backlog, 2) == ["a/step", "a/last"]
+
+
+def test_a_copy_does_not_wait_for_later_saves():
+    backlog = Backlog(alias_delay=0)
+    backlog.add([copy_of("a"), original_in("a", seen_at=60)])
+    assert drain(backlog, 2) == ["a/last", "a/step"]
+
+
+def test_the_work_for_many_waiting_copies_is_linear():
+    looks = []
+    backlog = Backlog(can_start=lambda job: looks.append(job) or True, alias_delay=0)
+    backlog.add(each(f"run{number}") for number in range(2000) for each in (copy_of, original_in))
+    taken = drain(backlog, 4000)
+    order = {path: index for index, path in enumerate(taken)}
+    assert all(order[f"run{number}/step"] < order[f"run{number}/last"] for number in range(2000))
+    assert len(looks) == 4000
+
+
+def test_slow_and_postponed_jobs_hold_up_only_their_own_stream():
+    backlog = Backlog(is_slow=lambda job: job.group == "large")
+    backlog.add([job("large", 1), job("a", 1), job("a", 2), job("b", 1)])
+    backlog.postpone(backlog.take(slow_too=False), 3600)
+    assert backlog.take(slow_too=False).files.path == "b1"
+    assert (backlog.take().files.path, backlog.first_step("a")) == ("large1", 1)

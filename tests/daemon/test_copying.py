@@ -1,4 +1,4 @@
-"""A copy that fails is blamed on the side that failed."""
+"""A copy works on any file system, and one that fails is blamed on the side that failed."""
 
 import errno
 import os
@@ -7,25 +7,46 @@ from pathlib import Path
 import pytest
 
 from monitor.daemon.snapshots.copying import copy
-from monitor.errors import Unreadable
+from monitor.errors import Changed, Unreadable
 from monitor.naming.file_set import FileStat, file_stat
 from monitor.storage.files import Pace
 
 
-@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EROFS, errno.EINVAL])
-def test_a_file_that_can_be_read_is_not_blamed(tmp_path, monkeypatch, code):
+@pytest.fixture
+def source(tmp_path):
+    (tmp_path / "source").write_bytes(b"weights")
+    return tmp_path / "source"
+
+
+def failing(code):
     def fail(*_):
         raise OSError(code, os.strerror(code))
 
-    monkeypatch.setattr(os, "sendfile", fail)
-    monkeypatch.setattr("fcntl.ioctl", fail)
-    source = tmp_path / "source"
-    source.write_bytes(b"weights")
+    return fail
+
+
+def test_it_needs_no_call_that_parallel_file_systems_refuse(source, monkeypatch):
+    for name in ("os.sendfile", "os.copy_file_range", "os.posix_fallocate", "fcntl.ioctl"):
+        monkeypatch.setattr(name, failing(errno.EINVAL))
+    copy(source, source.with_name("target"), file_stat("source", source.stat()), Pace(None))
+    assert source.with_name("target").read_bytes() == b"weights"
+
+
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EROFS, errno.EINVAL])
+def test_a_file_that_can_be_read_is_not_blamed(source, monkeypatch, code):
+    monkeypatch.setattr("fcntl.ioctl", failing(errno.EINVAL))
+    monkeypatch.setattr("shutil.copyfileobj", failing(code))
     with pytest.raises(OSError, match=os.strerror(code)):
-        copy(source, tmp_path / "target", file_stat("source", source.stat()), Pace(None))
+        copy(source, source.with_name("target"), file_stat("source", source.stat()), Pace(None))
 
 
 def test_a_file_that_cannot_be_read_is_blamed(tmp_path):
     # A regular file whose first page gives EIO, as a bad sector does.
     with pytest.raises(Unreadable, match="input/output error"):
         copy(Path("/proc/self/mem"), tmp_path / "target", FileStat("mem", 4096, 0, 0), Pace(None))
+
+
+def test_a_replacement_of_equal_size_and_time_is_noticed(source):
+    expected = file_stat("source", source.stat())
+    with pytest.raises(Changed):
+        copy(source, source.with_name("target"), expected._replace(changed_ns=expected.changed_ns - 1), Pace(None))

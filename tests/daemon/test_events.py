@@ -1,6 +1,7 @@
 """The listener gives back what it takes from the system."""
 
 import os
+import re
 from contextlib import suppress
 from pathlib import Path
 
@@ -48,3 +49,29 @@ def test_a_brief_use_on_a_busy_machine_leaks_no_inotify_instance(tmp_path, monke
     before = inotify_instances()
     use(Listener(root, lambda: None, tmp_path / "state", lambda path: False), root)
     wait_for(lambda: inotify_instances() <= before, "the instance to be closed", timeout=10)
+
+
+def watched_inodes():
+    found = set()
+    for info in Path("/proc/self/fdinfo").iterdir():
+        with suppress(OSError):
+            found |= {
+                int(inode, 16) for inode in re.findall(r"^inotify wd:\w+ ino:(\w+)", info.read_text(), re.MULTILINE)
+            }
+    return found
+
+
+def test_folders_that_are_not_scanned_take_no_watch(tmp_path):
+    for name in ("run/old", "data/a/b", "state/snapshots"):
+        (tmp_path / name).mkdir(parents=True)
+    listener = Listener(
+        tmp_path, lambda: None, tmp_path / "state", lambda path: False, lambda path: "/data" not in path
+    )
+    listener.start()
+    for name in ("run/data/c", "run/new"):
+        (tmp_path / name).mkdir(parents=True)
+    wait_for(lambda: (tmp_path / "run/new").stat().st_ino in watched_inodes(), "the new folder's watch")
+    inodes = watched_inodes()
+    listener.stop()
+    watched = sorted(str(path.relative_to(tmp_path)) for path in tmp_path.rglob("*") if path.stat().st_ino in inodes)
+    assert watched == ["run", "run/new", "run/old"]

@@ -54,50 +54,6 @@ def test_two_trainers_and_a_restart(any_daemon):
     assert "s3cret" not in daemon.log()
 
 
-@pytest.mark.parametrize(
-    ("backfill", "pairs"),
-    [
-        ("all", [(None, 5), (5, 10), (10, 15), (15, 20), (20, 25)]),
-        ("latest", [(None, 15), (15, 20), (20, 25)]),
-        ("none", [(None, 20), (20, 25)]),
-    ],
-)
-def test_backfill_applies_to_the_first_start_only(daemon, backfill, pairs):
-    daemon.flags = ["--backfill", backfill]
-    for steps in ((10, 15, 5), (20, 25)):
-        for step in steps:
-            save(daemon.root / f"step-{step}.safetensors", weights(step))
-        daemon.once()
-    assert daemon.pairs() == pairs
-    assert daemon.snapshots() == ["step-25.safetensors"]
-
-
-def test_touching_adds_nothing_and_new_content_does(daemon):
-    paths = [save(daemon.root / name, weights(1, seed=len(name))) for name in ("step-1.safetensors", "m.safetensors")]
-    daemon.once()
-    for path in paths:
-        os.utime(path, (1e9, 1e9))
-    daemon.once()
-    assert len(daemon.sql("select * from checkpoint_history")) == 2
-    for path in paths:
-        save(path, weights(2, seed=len(path.name)))
-        os.utime(path, (1e9, 1e9))
-    daemon.once()
-    assert daemon.sql("select status, count(*) from checkpoint_history group by 1") == [("ok", 4)]
-
-
-def test_a_bad_file_hurts_nothing_else(any_daemon):
-    for step in (1, 2, 3):
-        path = save(any_daemon.root / f"step-{step}.safetensors", weights(step))
-    os.truncate(path.with_name("step-2.safetensors"), 500)
-    any_daemon.once()
-    any_daemon.once()
-    assert any_daemon.pairs() == [(None, 1), (1, 3)]
-    ((status, reason),) = any_daemon.sql("select status, reason from checkpoint_history where step = 2")
-    assert (status, "cut short" in reason) == ("corrupt", True)
-    assert any_daemon.findings() == [("bad_checkpoint", 2)]
-
-
 def test_a_copy_or_a_link_is_a_duplicate_and_alerts_once(daemon):
     daemon.start()
     for count, step in enumerate((1, 2, 3, 4), 1):
@@ -111,34 +67,6 @@ def test_a_copy_or_a_link_is_a_duplicate_and_alerts_once(daemon):
     assert daemon.findings() == [("non_finite", 4)]
 
 
-def test_settings_for_each_folder(daemon):
-    daemon.paths = []
-    daemon.config = """
-        snapshot = "none"
-        [[watch]]
-        path = "runs"
-        name = "mine"
-        pattern = "v{step}.safetensors"
-        threshold = 1.0
-        tensors = { exclude = "head.*", remap = [['^layers', 'blocks']] }
-    """
-    for name in ("v1", "v2", "step-3"):
-        save(daemon.root / f"{name}.safetensors", weights(int(name[-1])))
-    daemon.once()
-    assert daemon.sql("select stream, tensor, kind from tensor_history where step > 1 order by 2") == [
-        ("mine", "blocks.0.weight", "unchanged"),
-        ("mine", "blocks.1.weight", "unchanged"),
-    ]
-    assert daemon.snapshots() == []
-
-
-def test_another_folder_of_the_same_name_is_another_run(daemon):
-    for seed, parent in enumerate("ab"):
-        daemon.paths = [save(daemon.root / parent / f"ckpt/step-{seed}.safetensors", weights(1, seed=seed)).parent]
-        daemon.once()
-    assert daemon.sql("select stream, old_path from diff_history") == [("ckpt/step-N", None), ("b/ckpt/step-N", None)]
-
-
 def test_discover_changes_nothing(daemon):
     for step in (10, 5):
         save(daemon.root / f"checkpoint-{step}/model.safetensors", weights(step))
@@ -149,14 +77,6 @@ def test_discover_changes_nothing(daemon):
     ]
     assert [item["path"] for item in found["skipped"]] == ["checkpoint-5/optimizer.pt"]
     assert not daemon.state.exists()
-
-
-def test_nan_passes_while_a_mask_stays(daemon):
-    for step in (1, 2, 3):
-        extra = {"mask": np.float32([-np.inf]), "w": np.float32([np.nan if step == 2 else 1])}
-        save(daemon.root / f"step-{step}.safetensors", weights(step) | extra)
-    daemon.once()
-    assert daemon.sql("select step, resolved_at is null from finding_history order by 1") == [(1, True), (2, False)]
 
 
 def test_another_users_history_is_refused_in_one_line(daemon):

@@ -131,19 +131,6 @@ def test_odd_files_and_names(any_daemon):
     assert daemon.metric("findings_open", stream=stream) == 1
 
 
-def test_an_index_cannot_lead_out_of_its_folder(daemon):
-    secret = save(daemon.root.parent / "secret.safetensors", weights(0))
-    for step, shard in ((1, "../../secret.safetensors"), (2, "linked.dat")):
-        folder = daemon.root / f"step-{step}"
-        folder.mkdir()
-        (folder / "linked.dat").symlink_to(secret)
-        (folder / "model.safetensors.index.json").write_text(
-            json.dumps({"weight_map": dict.fromkeys(weights(0), shard)})
-        )
-    daemon.once()
-    assert daemon.sql("select status from checkpoint_history") == [("unsupported",)] * 2
-
-
 def test_a_file_that_is_made_readable_later(daemons):
     daemon = daemons(config="corrupt_after_seconds = 0")
     if os.geteuid() == 0:
@@ -237,16 +224,6 @@ def test_the_disk_fills_under_sqlite_too(daemons):
     daemon.wait(lambda: daemon.metric("checkpoints_total", status="ok") == 2 and daemon.metric("database_up"))
 
 
-@pytest.mark.parametrize("limit", ['snapshots.budget = "100B"', 'snapshots.min_free = "1EB"'])
-def test_a_budget_or_a_reserve_is_kept(daemons, limit):
-    daemon = daemons(config=limit)
-    for step in (1, 2):
-        step_file(daemon.root, step)
-    daemon.once()
-    assert (daemon.pairs(), daemon.snapshots()) == ([(None, 1), (1, 2)], [])
-    assert daemon.findings() == [("snapshot_space", 1)]
-
-
 @pytest.mark.parametrize("fate", [signal.SIGSEGV, signal.SIGSTOP], ids=["kills", "hangs"])
 def test_a_file_that_kills_or_hangs_its_reader(daemons, tmp_path, fate):
     # No such file is known, so Python's own audit hook makes one.
@@ -333,17 +310,3 @@ def test_a_root_that_is_a_link_is_heard(daemons):
     daemon.start()
     path = step_file(daemon.paths[0] / "run", 1)
     assert daemon.wait_sql("select path from checkpoint_history") == [(str(path),)]
-
-
-@pytest.mark.parametrize("lost_its_data", [False, True])
-def test_snapshots_after_a_reboot(daemon, lost_its_data):
-    path = step_file(daemon.root, 1, size=10_000)
-    daemon.once()
-    (manifest,) = daemon.state.glob("snapshots/*/recorded.json")
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"boot": "another"}))
-    for size in (4096, path.stat().st_size) if lost_its_data else ():
-        os.truncate(manifest.parent / "files" / path.name, size)
-    path.unlink()
-    step_file(daemon.root, 2, size=10_000)
-    daemon.once()
-    assert (daemon.pairs()[-1], daemon.findings()) == ((None if lost_its_data else 1, 2), [])

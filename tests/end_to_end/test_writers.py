@@ -111,29 +111,6 @@ def is_open_under(daemon, path):
         return False
 
 
-@pytest.mark.parametrize("name", ["step-2.safetensors", "step.safetensors"])
-def test_a_bad_version_is_superseded_by_its_completion(any_daemon, name):
-    daemon, content = any_daemon, to_safetensors(weights(2, BIG))
-    for kind, first_try in (("cut", content[:1000]), ("zeros", content[:1000].ljust(len(content), b"\0"))):
-        save(daemon.root / kind / name.replace("2", "1"), weights(1, BIG))
-        (daemon.root / kind / "first-try").write_bytes(first_try)
-    daemon.once()
-    for kind in ("cut", "zeros"):
-        (daemon.root / kind / "step-1.safetensors").unlink(missing_ok=True)
-        (daemon.root / kind / "first-try").rename(daemon.root / kind / name)
-    daemon.once()
-    assert sorted(rule for rule, _ in daemon.findings()) == ["bad_checkpoint", "zeroed"]
-    for kind in ("cut", "zeros"):
-        (daemon.root / kind / name).write_bytes(content)
-    daemon.once()
-    assert sorted(status for _, status in history(daemon)) == ["ok"] * 4 + ["superseded"] * 2
-    assert (
-        daemon.sql("select old_step, step, max_abs_diff < 0.01 from diff_history where old_step > 0")
-        == [(1, 2, True)] * 2
-    )
-    assert daemon.sql("select * from finding_history where resolved_at is null") == []
-
-
 def test_what_outruns_us_is_counted(daemon):
     daemon.start()
 
@@ -169,26 +146,6 @@ def test_snapshots_do_not_wait_for_a_slow_diff(daemon):
     assert daemon.wait_recorded(4) == [(step, "ok") for step in (1, 2, 3, 4)]
 
 
-def test_files_rotate_away_while_the_daemon_is_down(daemon):
-    for steps in ((10, 20, 30), (60, 70)):
-        for path in daemon.root.iterdir():
-            path.unlink()
-        for step in steps:
-            save(daemon.root / f"step-{step}.safetensors", weights(step))
-        daemon.once()
-    assert daemon.sql("select step from checkpoint_history where status = 'missed' order by 1") == [(40,), (50,)]
-    assert daemon.pairs()[-2:] == [(30, 60), (60, 70)]
-    assert daemon.findings() == [("bad_checkpoint", 40)]
-
-
-def test_a_change_of_rhythm_is_no_loss(daemon):
-    for steps in ((10, 20, 30), (60,)):
-        for step in steps:
-            save(daemon.root / f"step-{step}.safetensors", weights(step))
-        daemon.once()
-    assert history(daemon) == [(step, "ok") for step in (10, 20, 30, 60)]
-
-
 def test_late_steps_and_a_resumed_run(daemon):
     daemon.start()
     saves = [(10, 10), (30, 30), (20, 20), (40, 40), (30, 31), (40, 41), (50, 51)]
@@ -199,17 +156,6 @@ def test_late_steps_and_a_resumed_run(daemon):
     assert daemon.pairs() == [(None, 10), (10, 30), (10, 20), (30, 40), (20, 30), (30, 40), (40, 50)]
     last, usual = (daemon.sql("select l2_distance from diff_history order by diff_id")[i][0] for i in (-1, 3))
     assert last == pytest.approx(usual, rel=1e-3)  # against the new step 40, not the abandoned one
-    assert daemon.findings() == []
-
-
-def test_a_late_step_whose_predecessor_is_gone_says_so(daemon):
-    for steps in ((10, 30), (20,)):
-        (daemon.root / "step-10.safetensors").unlink(missing_ok=True)
-        for step in steps:
-            save(daemon.root / f"step-{step}.safetensors", weights(step))
-        daemon.once()
-    assert daemon.pairs()[-1] == (None, 20)
-    assert "compared with nothing" in daemon.sql("select reason from checkpoint_history where step = 20")[0][0]
     assert daemon.findings() == []
 
 

@@ -1,0 +1,67 @@
+"""When a checkpoint's files can be taken to be whole."""
+
+import pytest
+
+from monitor.daemon.job import Job
+from monitor.daemon.watch.completeness import is_half_replaced
+from monitor.daemon.watch.sparse import HeldJobs
+from monitor.daemon.watch.system import hole_bytes
+from monitor.naming.file_set import FileSet, FileStat
+from monitor.naming.streams import StreamPosition
+
+INDEX = "model.safetensors.index.json"
+
+
+@pytest.mark.parametrize(
+    ("index", "shards", "taken_at", "expected"),
+    [
+        # Each file is (modified, changed), in seconds.
+        ((12, 12), [(10, 10), (11, 11)], None, False),
+        ((12, 12), [(20, 20), (11, 11)], 12, True),  # a second save is under way
+        ((12, 12), [(20, 20), (11, 11)], None, True),
+        ((22, 22), [(20, 20), (21, 21)], 12, False),
+        ((12, 12), [(1, 20), (11, 11)], 12, True),  # rsync brings an older model
+        ((3, 20), [(1, 21), (11, 11)], 12, True),  # and its index first
+        ((3, 22), [(1, 20), (2, 21)], 12, False),
+        ((22, 22), [(20, 20), (11, 11)], 12, False),  # a frozen shard was not written again
+        (None, [(20, 20), (11, 11)], 12, True),  # one rank of two
+        (None, [(20, 20), (21, 21)], 12, False),
+    ],
+)
+def test_half_replaced(index, shards, taken_at, expected):
+    times = {f"shard-{number}": each for number, each in enumerate(shards)} | ({INDEX: index} if index else {})
+    stats = tuple(FileStat(name, 8, modified * 10**9, changed * 10**9) for name, (modified, changed) in times.items())
+    assert is_half_replaced(FileSet("m", "m", INDEX, stats), taken_at) == expected
+
+
+@pytest.mark.parametrize(("written", "holes"), [((0, 1, 2), 0), ((0, 2), 1), ((0,), 2), ((), 3)])
+def test_hole_bytes(tmp_path, written, holes):
+    block = 1 << 20
+    with (tmp_path / "file").open("wb") as file:
+        file.truncate(3 * block)
+        for number in written:
+            file.seek(number * block)
+            file.write(b"x" * block)
+    assert hole_bytes(str(tmp_path / "file")) == holes * block
+
+
+def job(path, holes, stream="run"):
+    return Job("w", FileSet(path, "", "", ()), StreamPosition(stream), 0, hole_bytes=holes)
+
+
+@pytest.mark.parametrize(
+    ("later", "changing", "fate"),
+    [
+        (job("step-2", 100), (), "whole"),
+        (job("step-2", 100), ("step-1",), "held"),
+        (job("step-2", 100, stream="other"), (), "held"),
+        (job("step-1", 0), (), "discarded"),
+        (job("step-1", 100), (), "whole"),  # a new version, with the same zeros
+    ],
+)
+def test_what_a_later_checkpoint_shows_of_one_with_holes(later, changing, fate):
+    discarded, first = [], job("step-1", 100)
+    held = HeldJobs(discarded.append)
+    held.hold(first, until=30)
+    fates = {"whole": held.settled_by(later, changing), "discarded": discarded, "held": held.due(30, ())}
+    assert {name: jobs for name, jobs in fates.items() if jobs} == {fate: [first]}
