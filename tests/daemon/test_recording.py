@@ -220,7 +220,7 @@ def test_more_findings_fall_due_than_sql_takes_parameters(any_site):
     columns = "stream_id, rule, subject, severity, message, lasting, delivered, cause, created_at, occurred_at"
     numbers = "with recursive n(i) as (select 1 union all select i + 1 from n where i < 66000)"
     execute(any_site.db, f"{numbers} insert into ckptmon_finding ({columns}) select {columns} from ckptmon_finding, n")
-    any_site.ahead = 3600
+    any_site.ahead = 1000
     any_site.once()
     assert any_site.sql("select count(*), count(resolved_at) from finding_history") == [(66_001, 66_001)]
 

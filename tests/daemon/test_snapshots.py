@@ -89,7 +89,7 @@ def test_pending_snapshots_of_a_folder_that_is_renamed_or_no_longer_watched(site
 
 def test_a_full_database_takes_the_least_valuable_snapshots_first(tmp_path):
     store, paths = store_in(tmp_path / "state"), [step_file(tmp_path / "runs", step) for step in range(4)]
-    recorded, first, second, redundant = (pending(store, path, step) for step, path in enumerate(paths))
+    recorded, first, second, _ = (pending(store, path, step) for step, path in enumerate(paths))
     store.mark_recorded(recorded)
     for path in paths[:3]:
         path.unlink()
