@@ -93,6 +93,7 @@ class DiffResult:
     metadata: Mapping[str, object]
     """Only for a federation's files."""
     unread_tensors: int = 0
+    is_final_rewrite: bool = False
     fully_hashed: bool = True
     """The fingerprint covers every tensor's data, so that an equal one means equal weights."""
     delta_vote: int = 0
@@ -158,6 +159,7 @@ def _compare(
         content=xxh3_64_hexdigest(ascii(content).encode()),
         metadata=new.metadata if request.in_federation else {},
         unread_tensors=len(unread),
+        is_final_rewrite=new.is_final_rewrite,
         fully_hashed=all(new.tensors[name].source is not None for name in unread if name in new.tensors),
         delta_vote=vote,
         trainer_deletes=any(not base.files.presence().has_same_bytes for base in request.bases),

@@ -162,7 +162,8 @@ def _original(job: Job, result: DiffResult, relatives: Relatives) -> CheckpointR
     for each in relatives.same_weights:
         if each.stream.alias_rank < position.alias_rank and each.stream.home in position.homes:
             return each.row
-    saved_before = next((row for row in relatives.at_step if row.is_ok), None)
+    earlier = (relatives.at_path,) if result.is_final_rewrite else ()
+    saved_before = next((row for row in (*relatives.at_step, *earlier) if row and row.is_ok), None)
     return saved_before if saved_before and saved_before.fingerprint == result.comparison.fingerprint else None
 
 
