@@ -88,10 +88,29 @@ def save_large_file(path):
     return path
 
 
+def save_large_zero3(folder):
+    """Every rank holds one element of each tensor. Only the first rank's model file is read, so only it is written."""
+    import torch
+
+    folder.mkdir()
+    shapes = {f"experts.{number}.weight": torch.Size([MANY_RANKS]) for number in range(MANY_TENSORS)}
+    model = {"module": {name: torch.empty(0) for name in shapes}, "param_shapes": [shapes]}
+    torch.save(model, folder / "zero_pp_rank_0_mp_rank_00_model_states.pt")
+    state = {"partition_count": MANY_RANKS, "fp32_flat_groups": [torch.ones(MANY_TENSORS)]}
+    for rank in range(MANY_RANKS):
+        torch.save({"optimizer_state_dict": state}, folder / f"zero_pp_rank_{rank}_mp_rank_00_optim_states.pt")
+    return folder
+
+
 def scale():
     """`ckptmon diff` against an empty model reads every value once, with 1,024 descriptors allowed."""
     resource.setrlimit(resource.RLIMIT_NOFILE, (1024, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
-    for what, write in {"one torch file": save_large_file, "DCP on 1,024 ranks": save_large_dcp}.items():
+    writers = {
+        "one torch file": save_large_file,
+        "DCP on 1,024 ranks": save_large_dcp,
+        "ZeRO-3 on 1,024 ranks": save_large_zero3,
+    }
+    for what, write in writers.items():
         with scratch() as folder:
             (empty := folder / "empty.pt").write_bytes(pickle.dumps({}))
             path, memory = write(folder / "model"), []

@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from monitor import diff_checkpoints
 from monitor.diff.roles import Role
 from monitor.errors import Corrupt, NotWeights, Unsupported
 from monitor.formats import limits
@@ -101,6 +102,20 @@ def test_flat_dcp_keys_of_the_optimizer_are_not_weights(tmp_path):
 def test_any_world_size_gives_the_same_tensors(tmp_path, world, axis):
     tensors = {"large": torch.randn(1100, 701), "fewer_rows_than_ranks": torch.randn(2, 2).bfloat16()}
     assert_holds(read(save_dtensor_ranks(tmp_path, tensors, world, axis)), tensors)
+
+
+def test_zero3_slices_of_any_size_over_several_groups(tmp_path):
+    tensors = {f"p{index}": torch.randn(size) for index, size in enumerate([1, 1500, 0, 1535, 1_200_001, 7, 1537])}
+    model = {"module": {}, "param_shapes": [{name: value.shape for name, value in tensors.items()}]}
+    save(tmp_path / "zero_pp_rank_0_mp_rank_00_model_states.pt", model)
+    padded = [
+        torch.nn.functional.pad(value, (0, -len(value) % 3)).view(3, len(value) and -1) for value in tensors.values()
+    ]
+    for rank, flat in enumerate(torch.cat(padded, 1)):
+        state = {"partition_count": 3, "fp32_flat_groups": [part.clone() for part in flat.tensor_split([400, 9000])]}
+        save(tmp_path / f"zero_pp_rank_{rank}_mp_rank_00_optim_states.pt", {"optimizer_state_dict": state})
+    assert_holds(read(tmp_path), tensors)
+    assert {diff.kind for diff in diff_checkpoints(save(tmp_path / "whole.pt", tensors), tmp_path)} == {"unchanged"}
 
 
 def test_sharded_tensors_of_the_first_fsdp(tmp_path):

@@ -29,6 +29,7 @@ from monitor.formats.torch.tree import fields_of
 from monitor.storage.files import Files
 
 _FILE = re.compile(r"(?:bf16_)?zero_pp_rank_(\d{1,6})_mp_rank_(\d{1,6})_(model|optim)_states\.pt")
+_SMALL_SLICE, _MOST_WINDOWS = 512, 8
 
 
 class MasterWeightsAbsent(Corrupt):
@@ -37,32 +38,65 @@ class MasterWeightsAbsent(Corrupt):
     status = "unsupported"
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class _Runs:
+    """Each rank's flat run of master weights. All parameters share one of these."""
+
+    ranks: tuple[Source, ...]
+    length: int
+    paths: Collection[str] | None
+
+
+class _Windows(dict[int, Array]):
+    """The stretches of all ranks' runs that were read last, each as a table with a row for each rank."""
+
+    def at(self, runs: _Runs, files: Files, first: int) -> Array:
+        if (window := self.pop(first, None)) is None:
+            window = np.empty((len(runs.ranks), min(2 * _SMALL_SLICE, runs.length - first)), runs.ranks[0].dtype)
+            for rank, row in zip(runs.ranks, window, strict=True):
+                rank.read(files, first, row)
+        self[first] = window
+        if len(self) > _MOST_WINDOWS:
+            del self[next(iter(self))]
+        return window
+
+    def close(self) -> None:
+        self.clear()
+
+
 @dataclass(frozen=True, slots=True)
 class Partitioned:
     """A parameter of which each rank holds `size` elements, from `offset` in its flat run."""
 
-    ranks: tuple[Source, ...]
+    runs: _Runs
     offset: int
     size: int
     sequential = False
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return self.ranks[0].dtype
+        return self.runs.ranks[0].dtype
 
     def read(self, files: Files, start: int, out: Array) -> None:
+        if self.size <= _SMALL_SLICE:  # one read of each rank's file serves many small parameters
+            skip = self.offset % _SMALL_SLICE
+            window = files.resource(self.runs, _Windows).at(self.runs, files, self.offset - skip)
+            out[:] = window[:, skip : skip + self.size].reshape(-1)[start : start + len(out)]
+            return
         while len(out):
             rank, skip = divmod(start, self.size)
             count = min(len(out), self.size - skip)
-            self.ranks[rank].read(files, self.offset + skip, out[:count])
+            self.runs.ranks[rank].read(files, self.offset + skip, out[:count])
             start, out = start + count, out[count:]
 
     def locate(self, files: Files, start: int) -> tuple[Contiguous, int] | None:
+        if self.size <= _SMALL_SLICE:
+            return None
         rank, skip = divmod(start, self.size)
-        return locate(self.ranks[rank], files, self.offset + skip, self.size - skip)
+        return locate(self.runs.ranks[rank], files, self.offset + skip, self.size - skip)
 
     def paths(self) -> Collection[str] | None:
-        return paths_of(self.ranks)
+        return self.runs.paths
 
 
 def _claim(folder: Folder) -> Iterator[Claim]:
@@ -179,12 +213,13 @@ def _flat_runs(folder: Path, optimizer_files: dict[int, str], files: Files) -> l
 
 
 def _trained(folder: Path, shapes: dict[str, Shape], runs: list[Concatenated]) -> dict[str, Tensor]:
-    tensors, offset, ranks = {}, 0, tuple(runs)
+    tensors, offset, dtype = {}, 0, runs[0].dtype
+    shared, dtype_name = _Runs(tuple(runs), runs[0].starts[-1], paths_of(runs)), dtype.name
     for name, shape in shapes.items():
-        size = -(-math.prod(shape) // len(ranks))
-        tensors[name] = typed(name, shape, ranks[0].dtype.name, Partitioned(ranks, offset, size), None)
+        size = -(-math.prod(shape) // len(runs))
+        tensors[name] = typed(name, shape, dtype_name, Partitioned(shared, offset, size), None)
         offset += size
-    if any(run.starts[-1] != offset or run.dtype != ranks[0].dtype for run in ranks):
+    if any(run.starts[-1] != offset or run.dtype != dtype for run in runs):
         raise Corrupt(folder, "its master weights do not have the size of its parameters", WHOLE_AGAIN)
     return tensors
 
