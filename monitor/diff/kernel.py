@@ -96,26 +96,27 @@ def _widened_bits(stored: Any, code: int, table: Array) -> Any:
 
 
 @_inlined
-def _hides_nan(values: Array, code: int) -> bool:
-    largest = np.uint8(0)
-    for i in range(len(values) if code == _E4M3 else 0):
-        largest = max(largest, np.uint8(np.uint8(values[i]) | 0x80))
-    return bool(largest == 0xFF)
+def _is_narrow_float(code: int) -> bool:
+    return code == _BF16 or code == _F16 or code == _E4M3 or code == _E5M2
 
 
 @_inlined
-def _any_nonzero(values: Array, code: int, table: Array) -> bool:
-    seen = np.int32(0)
-    for i in range(len(values)):
-        seen = np.int32(seen | _bits(_widen(values[i], code, table)))
-    return bool(seen & _MAGNITUDE)
+def _largest_narrow_float(values: Array, code: int, table: Array) -> Any:
+    """The widened bits of the largest magnitude, or 0 for other dtypes. Stored values fit more to a vector."""
+    if code == _BF16 or code == _F16:  # noqa: SIM109
+        half = np.uint16(0)
+        for i in range(len(values)):
+            half = max(half, np.uint16(np.uint16(values[i]) & 0x7FFF))
+        return _widened_bits(half, code, table)
+    octet = np.uint8(0)
+    for i in range(len(values) if _is_narrow_float(code) else 0):
+        octet = max(octet, np.uint8(np.uint8(values[i]) & 0x7F))
+    return _widened_bits(octet, code, table) if octet else np.int32(0)
 
 
 @_inlined
 def _add_quickly(old: Array, new: Array, codes: tuple[int, int], tables: Array, below: int, totals: Array) -> bool:
     """Add one block, or return False and add nothing. `below` is the bits of the threshold, rounded down."""
-    if _hides_nan(old, codes[0]) or _hides_nan(new, codes[1]):
-        return False
     gaps = gap2 = old2 = new2 = update_dot = np.float32(0)
     largest = old_largest = new_largest = changed = np.int32(0)
     limit, nearest = np.int32(below), np.uint32(2)
@@ -125,8 +126,10 @@ def _add_quickly(old: Array, new: Array, codes: tuple[int, int], tables: Array, 
         # The order of a magnitude's bits is that of its values, with NaN on top.
         step = after - before
         bits = np.int32(_bits(step) & _MAGNITUDE)
-        old_largest = max(old_largest, np.int32(_bits(before) & _MAGNITUDE))
-        new_largest = max(new_largest, np.int32(_bits(after) & _MAGNITUDE))
+        if not _is_narrow_float(codes[0]):
+            old_largest = max(old_largest, np.int32(_bits(before) & _MAGNITUDE))
+        if not _is_narrow_float(codes[1]):
+            new_largest = max(new_largest, np.int32(_bits(after) & _MAGNITUDE))
         gap = _from_bits(bits)
         largest = max(largest, bits)
         changed = np.int32(changed + (bits > limit))
@@ -136,13 +139,17 @@ def _add_quickly(old: Array, new: Array, codes: tuple[int, int], tables: Array, 
         old2 += before * before
         new2 += after * after
         update_dot += before * step
+    old_largest = max(old_largest, _largest_narrow_float(old, codes[0], old_table))
+    new_largest = max(new_largest, _largest_narrow_float(new, codes[1], new_table))
+    if max(old_largest, new_largest) >= _INFINITY:
+        return False
     # A rounded difference right at the threshold could truly lie on either side of it.
     if largest >= _INFINITY or (limit and nearest < 2) or not math.isfinite(gap2 + old2 + new2):
         return False
     if (
         (gap2 < _TINY_SQUARES and largest)
-        or (old2 < _TINY_SQUARES and _any_nonzero(old, codes[0], old_table))
-        or (new2 < _TINY_SQUARES and _any_nonzero(new, codes[1], new_table))
+        or (old2 < _TINY_SQUARES and old_largest)
+        or (new2 < _TINY_SQUARES and new_largest)
     ):
         return False
     dot = np.float64(old2) + np.float64(update_dot)

@@ -105,30 +105,26 @@ def _split(whole: Span) -> list[Span]:
 def _run_span(files: Files, span: Span, method: Method, result: PieceResult) -> None:
     spec = method.sketch if span.sketched else None
     needs_each_chunk = method.fingerprint or method.bytes_per_second or spec or span.weight_key >= 0
-    is_one_slice = not _slice_bounds(span, span.start, span.stop)
-    if (
-        not needs_each_chunk
-        and is_one_slice
-        and (sums := _measure_in_files(files, span, span.start, span.stop, method))
+    if not (needs_each_chunk or span.slice_length) and (
+        sums := _measure_in_files(files, span, span.start, span.stop, method)
     ):
-        parts, digest = [sums], 0
-        if span.slice_length:
-            result.slices.append(SlicePart(span.name, span.start // span.slice_length, sums))
-    else:
-        parts, digest = [], 0
-        for start in range(span.start, span.stop, CHUNK):
-            stop = min(start + CHUNK, span.stop)
-            parts.append(_measure_chunk(files, span, start, stop, method, result.slices))
-            old, new = _buffers_for(span, stop - start)
-            if method.fingerprint:
-                # Seeded by position and added up, so that the way a tensor was cut does not show.
-                digest += xxh3_64_intdigest(new.view(np.uint8).data, start)
-            if span.weight_key >= 0:
-                weight_sketch.add_chunk(result.weight_sketch, span.weight_key, start, new)
-            if spec:
-                result.sketch += sketch_chunk(
-                    spec, span.name, start, None if spec.deltas else old, new, method.compiled
-                )
+        result.sums.append(sums)
+        result.digests.append(0)
+        return
+    parts, digest, samples = [], 0, []
+    for start in range(span.start, span.stop, CHUNK):
+        stop = min(start + CHUNK, span.stop)
+        parts.append(_measure_chunk(files, span, start, stop, method, result.slices))
+        old, new = _buffers_for(span, stop - start)
+        if method.fingerprint:
+            # Seeded by position and added up, so that the way a tensor was cut does not show.
+            digest += xxh3_64_intdigest(new.view(np.uint8).data, start)
+        if span.weight_key >= 0:
+            samples.append(weight_sketch.sample_of(new))
+        if spec:
+            result.sketch += sketch_chunk(spec, span.name, start, None if spec.deltas else old, new, method.compiled)
+    if samples:
+        result.weight_sketch += weight_sketch.of_span(span.weight_key, span.start, span.stop, samples)
     result.sums.append(merge(parts))
     result.digests.append(digest)
 
@@ -164,23 +160,21 @@ def _buffers_for(span: Span, count: int) -> tuple[Array, Array]:
 
 def _measure_in_files(files: Files, span: Span, start: int, stop: int, method: Method) -> Sums | None:
     """Have the compiled pass read plain data by itself. None where it cannot, or fails; the usual way then says why."""
-    if not method.compiled:
+    if not method.compiled or not (new_place := _place(files, span.new, start, stop)):
         return None
-    sources = [span.new] if span.old is None else [span.new, span.old]
-    plain = [found for source in sources if (found := _as_contiguous(files, source, start, stop))]
-    if len(plain) < len(sources):
+    old_place = None
+    if span.old is not None and not (old_place := _place(files, span.old, start, stop)):
         return None
-    new_place, old_place = [*((files.descriptor(part.path), part.offset) for part in plain), None][:2]
     old, new = _buffers_for(span, stop - start)
     sums: Sums | None = kernel().compare_quickly(old, new, method.threshold, (old_place, new_place), stop - start)
     if sums:
-        files.pace.spend((stop - start) * sum(part.dtype.itemsize for part in plain))
+        files.pace.spend((stop - start) * (new.itemsize + (old.itemsize if old_place else 0)))
     return sums
 
 
-def _as_contiguous(files: Files, source: Source, start: int, stop: int) -> Contiguous | None:
-    """The elements from `start` to `stop`, if they lie one after another in one file."""
+def _place(files: Files, source: Source, start: int, stop: int) -> tuple[int, int] | None:
+    """The descriptor and offset of the elements from `start` to `stop`, if they lie one after another in one file."""
     if isinstance(source, Contiguous):
-        return Contiguous(source.path, source.offset + start * source.dtype.itemsize, source.dtype)
+        return files.descriptor(source.path), source.offset + start * source.dtype.itemsize
     run: tuple[Contiguous, int] | None = source.locate(files, start) if hasattr(source, "locate") else None
-    return run[0] if run and run[1] >= stop - start else None
+    return (files.descriptor(run[0].path), run[0].offset) if run and run[1] >= stop - start else None

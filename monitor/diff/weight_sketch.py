@@ -6,7 +6,6 @@ element's index alone. Rules store these sketches, so nothing about that mapping
 """
 
 import hashlib
-import math
 from collections.abc import Iterable
 from functools import cache
 
@@ -42,33 +41,41 @@ def _widened(sample: Array) -> Array:
     return values
 
 
-def add_chunk(sketch: Array, key: int, start: int, values: Array) -> None:
-    """Add a tensor's chunk that begins at its element `start`."""
-    count = min(len(values), WEIGHT_SKETCH_SIZE)
-    stride = (len(values) // count - 1) | 1  # odd, so that it does not stay in one column of a matrix
-    window = (key + start // CHUNK * _CHUNK_STEP) % _WINDOWS
-    sample = _widened(values[: stride * count : stride])
-    sample *= _signs()[window : window + count] * math.sqrt(len(values) / count)
-    first = window % WEIGHT_SKETCH_SIZE
-    before_wrap = min(count, WEIGHT_SKETCH_SIZE - first)
-    sketch[first : first + before_wrap] += sample[:before_wrap]
-    sketch[: count - before_wrap] += sample[before_wrap:]
+def sample_of(chunk: Array) -> Array:
+    count = min(len(chunk), WEIGHT_SKETCH_SIZE)
+    stride = (len(chunk) // count - 1) | 1  # odd, so that it does not stay in one column of a matrix
+    return chunk[: stride * count : stride].copy()
+
+
+def of_span(key: int, start: int, stop: int, samples: list[Array]) -> Array:
+    """The sketch of a tensor's elements from `start` to `stop`, from the sample of each chunk."""
+    starts = np.arange(start, stop, CHUNK)
+    windows = (key + starts // CHUNK * _CHUNK_STEP) % _WINDOWS
+    return _scattered(_widened(np.concatenate(samples)), windows, np.minimum(stop - starts, CHUNK))
 
 
 def of_batch(keys: Array, values: Array, bounds: Array) -> Array:
-    """What `add_chunk` adds for small tensors that lie one after another. Those with a key of -1 are left out."""
+    """The sketch of small tensors that lie one after another. Those with a key of -1 are left out."""
     chosen = keys >= 0
     starts, lengths = bounds[:-1][chosen], np.diff(bounds)[chosen]
     counts = np.minimum(lengths, WEIGHT_SKETCH_SIZE)
-    firsts = np.cumsum(counts) - counts
-    position = np.arange(counts.sum())
-    if len(position) == len(values):
-        sample = _widened(values)
-    else:
-        strides = (lengths // counts - 1) | 1
-        sample = _widened(values[np.repeat(starts - firsts * strides, counts) + position * np.repeat(strides, counts)])
-        sample *= np.repeat(np.sqrt(lengths / counts), counts)
-    position += np.repeat(keys[chosen] - firsts, counts)
-    sample *= _signs()[position]
-    position &= WEIGHT_SKETCH_SIZE - 1
-    return np.bincount(position, sample, WEIGHT_SKETCH_SIZE)
+    if counts.sum() < len(values):
+        strides = (lengths // counts - 1) | 1  # as in `sample_of`
+        values = values[np.repeat(starts, counts) + _positions(counts) * np.repeat(strides, counts)]
+    return _scattered(_widened(values), keys[chosen], lengths)
+
+
+def _positions(counts: Array, firsts: Array | int = 0) -> Array:
+    """For each count in turn, so many numbers in a row from its first."""
+    positions: Array = np.arange(counts.sum()) + np.repeat(firsts - (np.cumsum(counts) - counts), counts)
+    return positions
+
+
+def _scattered(samples: Array, windows: Array, lengths: Array) -> Array:
+    """The sketch of chunks of these lengths, whose samples lie one after another. It overwrites them."""
+    counts = np.minimum(lengths, WEIGHT_SKETCH_SIZE)
+    positions = _positions(counts, windows)
+    samples *= _signs()[positions]
+    if lengths.max() > WEIGHT_SKETCH_SIZE:
+        samples *= np.repeat(np.sqrt(lengths / counts), counts)
+    return np.bincount(positions & (WEIGHT_SKETCH_SIZE - 1), samples, WEIGHT_SKETCH_SIZE)
