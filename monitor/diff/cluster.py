@@ -1,7 +1,6 @@
 """Running the engine's pieces on Dask. Workers read from shared storage, and only statistics come back."""
 
 import asyncio
-import io
 import logging
 import os
 import pickle
@@ -22,7 +21,7 @@ from urllib.parse import urlsplit
 from xxhash import xxh3_64
 
 from monitor.diff.execution import Executor, Work, WorkResult, run_piece
-from monitor.diff.tensor import InMemory
+from monitor.diff.tensor import paths_of
 from monitor.errors import Changed, CheckpointError, ServiceUnavailable, UserError, from_os_error, install_hint
 from monitor.storage.files import Pace, open_regular
 
@@ -92,23 +91,6 @@ def _code_digest() -> str:
     for path in sorted(path for part in ("diff", "formats", "storage") for path in (package / part).rglob("*.py")):
         digest.update(path.read_bytes())
     return digest.hexdigest()
-
-
-class _Parcel(pickle.Pickler):
-    """Pickles pieces, and notes on the way which files their sources name, however deep those are nested."""
-
-    def __init__(self, pieces: Sequence[Work]) -> None:
-        self.content = io.BytesIO()
-        self.paths: set[str] = set()
-        self.holds_values = False
-        super().__init__(self.content)
-        self.dump(list(pieces))
-
-    def reducer_override(self, item: object) -> Any:
-        if isinstance(path := getattr(item, "path", None), str):
-            self.paths.add(path)
-        self.holds_values |= isinstance(item, InMemory) or isinstance(getattr(item, "within", None), bytes)
-        return NotImplemented
 
 
 @dataclass(frozen=True)
@@ -219,11 +201,11 @@ class Cluster:
                 future.release()
 
     def _submit(self, client: Any, batch: Sequence[Work], identities: dict[str, _FileIdentity]) -> Any:
-        parcel = _Parcel(batch)
-        if parcel.holds_values:
+        paths = paths_of(batch)
+        if paths is None:
             return None  # weights do not cross the network, not even the few that came with a file's structure
-        identities.update({path: _identity(path) for path in parcel.paths if path not in identities})
-        task = _Task(parcel.content.getvalue(), {path: tuple(identities[path]) for path in parcel.paths})
+        identities.update({path: _identity(path) for path in paths if path not in identities})
+        task = _Task(pickle.dumps(list(batch)), {path: tuple(identities[path]) for path in paths})
         try:
             return client.submit(pickle.loads, pickle.dumps(task), key=f"ckptmon-{os.urandom(16).hex()}")
         except Exception as error:  # Dask has no one class for a client that has lost its scheduler

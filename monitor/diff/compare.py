@@ -1,7 +1,7 @@
 """Compare two sets of tensors: pair them by name, plan the work, run it and collect the results."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,8 +15,7 @@ from monitor.diff.fingerprint import fingerprint_of
 from monitor.diff.measure import Method
 from monitor.diff.pairing import pair_up
 from monitor.diff.planning import plan
-from monitor.diff.results import DEFAULT_THRESHOLD, TensorDiff
-from monitor.diff.results import Overall as Overall
+from monitor.diff.results import DEFAULT_THRESHOLD
 from monitor.diff.sketch import SketchSpec, Update
 from monitor.diff.table import DiffTable
 from monitor.diff.tensor import Array, Tensor
@@ -67,7 +66,3 @@ def compare(
             collector.update(sketch) if sketch else None,
             collector.weight_sketch if weight_sketch else None,
         )
-
-
-def overall(diffs: Iterable[TensorDiff]) -> Overall:
-    return DiffTable.of(diffs).overall

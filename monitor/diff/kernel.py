@@ -1,7 +1,7 @@
 """The compiled path: one vectorised pass over every dtype that float32 holds exactly.
 
 A block of 4,096 elements is widened and summed in float32 in a single loop, and the blocks are added in float64.
-A block that float32 cannot do justice to is done again in float64.
+A block that float32 cannot sum accurately is done again in float64.
 """
 
 import math
@@ -221,7 +221,10 @@ def _set_aside_nonfinite(
 
 
 @_compiled
-def _add_carefully(old: Array, new: Array, threshold: float, totals: Array) -> None:
+def _add_finite(old: Array, new: Array, tables: Array, threshold: float, below: int, totals: Array) -> None:
+    """Add one block of finite float32 values, in float64 if need be. It is compiled once for all dtypes."""
+    if _add_quickly(old, new, (_F32, _F32), tables, below, totals):
+        return
     for i in range(len(new)):
         before, after = np.float64(old[i]), np.float64(new[i])
         gap = abs(after - before)
@@ -253,8 +256,8 @@ def _add(
         aside = _set_aside_nonfinite(before, after, codes, tables, finite, totals)
         had_nonfinite = aside > 0
         finite_before, finite_after = finite[0, : len(after)], finite[1, : len(after)]
-        if aside < len(after) and not _add_quickly(finite_before, finite_after, (_F32, _F32), tables, below, totals):
-            _add_carefully(finite_before, finite_after, threshold, totals)
+        if aside < len(after):
+            _add_finite(finite_before, finite_after, tables, threshold, below, totals)
 
 
 @_inlined

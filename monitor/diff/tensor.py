@@ -18,8 +18,17 @@ CHUNK = 1 << 19
 """Elements read at once. Stored fingerprints depend on it, so it cannot change."""
 
 
-class Source(Protocol):
-    """Flat, row-major values. A source is small, immutable and picklable, so that any machine can read it."""
+class ReadsFiles(Protocol):
+    def paths(self) -> Collection[str] | None:
+        """The files that it reads, which a cluster's workers must see too. None if it holds its values in memory."""
+
+
+class Source(ReadsFiles, Protocol):
+    """Flat, row-major values. A source is small, immutable and picklable, so that any machine can read it.
+
+    One that is made of plain runs of bytes may also have `locate(files, start) -> (Contiguous, count) | None`,
+    which says where `count` elements from `start` lie. The compiled pass then reads them by itself.
+    """
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -90,7 +99,7 @@ class InMemory:
         return None
 
 
-def paths_of(sources: Iterable[Any]) -> Collection[str] | None:
+def paths_of(sources: Iterable[ReadsFiles]) -> Collection[str] | None:
     """The files that several sources read. None if any of them holds its values in memory."""
     found: set[str] = set()
     for source in sources:

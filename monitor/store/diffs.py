@@ -4,7 +4,6 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from itertools import chain
-from typing import Any
 
 import msgspec
 import numpy as np
@@ -25,18 +24,7 @@ _PRUNED_ROWS, _PRUNED_DIFFS = 50_000, 1_000
 """In one transaction, which holds up recording on SQLite."""
 
 
-class TensorIds:
-    def __init__(self, database: Database) -> None: ...
-
-    def of(self, diffs: object) -> list[int]:
-        return []
-
-
-def insert(connection: Connection, *released: Any, **named: Any) -> int:
-    return _insert(connection, **(released[0] | {"table": released[3]} if released else named))
-
-
-def _insert(
+def insert(
     connection: Connection, *, stream_id: int, old_id: int | None, new_id: int, created_at: float, table: DiffTable
 ) -> int:
     """Store a diff with a row for each tensor, and return its id."""

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from monitor import CheckpointError, DiffKind, TensorDiffEngine, TensorSnapshot
-from monitor.diff.compare import ExecutionOptions, compare, overall
+from monitor.diff.compare import ExecutionOptions, compare
 from monitor.diff.execution import run_piece
 from monitor.diff.pieces import PIECE
 from monitor.diff.results import as_dict
@@ -136,7 +136,7 @@ def test_extreme_float64_stays_finite():
 
 def test_integers_stay_out_of_the_overall_norms():
     old, new = tensors(w=np.float32([3, 4]), n=np.int64([1])), tensors(w=np.float32([6, 8]), n=np.int64([900]))
-    whole = overall(compare(old, new).diffs)
+    whole = compare(old, new).diffs.overall
     assert (whole.l2_distance, whole.relative_change, whole.cosine_similarity) == (5, 1, 1)
 
 
