@@ -8,7 +8,7 @@ _INJECTED = "main :is(img, u, i), main .about b, .chart :is(a, tspan[style*='bol
 class Visitor:
     def __init__(self, page):
         self.page, self.faults, self._home = page, [], None
-        page.set_default_timeout(90_000)
+        page.set_default_timeout(45_000)
         page.on("console", lambda message: message.type in ("error", "warning") and self.faults.append(message.text))
         page.on("pageerror", lambda error: self.faults.append(str(error)))
         page.on("dialog", lambda dialog: (self.faults.append(f"dialog: {dialog.message}"), dialog.dismiss()))
