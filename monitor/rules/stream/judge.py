@@ -3,19 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from graphlib import TopologicalSorter
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
-from monitor.diff.compare import Comparison
-from monitor.diff.table import DiffTable
 from monitor.rules.problem import Problem
 from monitor.rules.registry import RULES
 from monitor.rules.settings import Rules
 from monitor.rules.stream.rule import Context, Evidence, StreamRule
-from monitor.rules.stream.state import RuleState, StreamState, released_saves
+from monitor.rules.stream.state import RuleState, StreamState
 
-__all__ = ["JUDGED", "STATE_RULES", "Evidence", "Memory", "StreamState", "judge", "released_saves"]
+__all__ = ["STATE_RULES", "Evidence", "StreamState", "judge"]
 
 
 def _in_order() -> list[StreamRule[Any]]:
@@ -26,16 +24,14 @@ def _in_order() -> list[StreamRule[Any]]:
     return [rules[name] for name in TopologicalSorter(earlier).static_order() if name in rules]
 
 
-_S = TypeVar("_S", bound=StreamState)
 _RULES = _in_order()
 STATE_RULES = (*(rule.name for rule in _RULES), "overdue")
 """A lasting finding of these rules closes when the stream's newest checkpoint does not show it."""
 
 
-def judge(evidence: Evidence, state: _S, rules: Rules) -> tuple[list[Problem], _S]:
+def judge(evidence: Evidence, state: StreamState, rules: Rules) -> tuple[list[Problem], StreamState]:
     """The checkpoint's problems, and the state for the next one. The state that is given does not change."""
-    comparison = evidence.comparison
-    table = comparison.diffs if isinstance(comparison, Comparison) else DiffTable.of(comparison)
+    table = evidence.comparison.diffs
     aligned = state.aligned(table.bare_names)
     found: list[Problem] = []
     kept = dict(aligned.rules)
@@ -79,7 +75,3 @@ def _completed(problem: Problem, previous: Sequence[Problem], rules: Rules) -> P
         saves_ago=max([problem.saves_ago, *onsets]),
         damages=problem.damages and rules.severity_of(problem) != "info",
     )
-
-
-JUDGED = STATE_RULES
-from monitor.rules.stream.transition import Memory  # noqa: E402

@@ -31,7 +31,7 @@ Save = dict[str, Any]
 
 def evaluate(context: Context, settings: RuleSettings) -> Iterator[Problem]:
     evidence, state = context.evidence, context.state
-    sketch = getattr(evidence.comparison, "weight_sketch", None)
+    sketch = evidence.comparison.weight_sketch
     if sketch is None or not np.isfinite(sketch).all() or evidence.repeats:
         return
     saves: list[Save] = list(state.get("saves", []))

@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from monitor.diff.compare import Comparison
-from monitor.diff.results import TensorDiff
 from monitor.diff.table import DiffTable
 from monitor.diff.tensor import Array
 from monitor.rules.problem import Problem
@@ -19,7 +18,7 @@ from monitor.rules.rule import Rule, SettingsT, TensorRuleSettings
 class Evidence:
     """All that the rules know about one checkpoint."""
 
-    comparison: Comparison | Sequence[TensorDiff]
+    comparison: Comparison
     has_base: bool
     """It was compared with a predecessor."""
     step: int = 0

@@ -35,10 +35,6 @@ class SpikeSettings(TensorRuleSettings):
     tensor_factor: float = Field(10.0, gt=1, description="The same, in one tensor.")
 
 
-class Baseline:
-    """Given to `Memory` to forget what was usual."""
-
-
 @dataclass(frozen=True, slots=True)
 class _Spike:
     message: str

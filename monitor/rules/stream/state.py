@@ -174,9 +174,3 @@ def _from_release(header: Mapping[str, Any], data: bytes) -> tuple[list[str], di
         "zeroed": RuleState(columns={"zero": np.array([name in zeroed for name in names], bool)}),
     }
     return names, rules, [Problem("rollback", "", lasting=False, damages=True)] if header["rolled_back"] else []
-
-
-def released_saves(stored: bytes | None) -> tuple[list[float], list[int]]:
-    """The save times and steps in a state that release 0.1 stored. Later states have none."""
-    header = json.loads(stored.partition(b"\n")[0]) if stored else {}
-    return header.get("times", []), header.get("steps", [])

@@ -1,4 +1,4 @@
-"""`overdue`, and what else follows from when and at which steps a stream saves."""
+"""`overdue`: the next checkpoint has not come when the times of the last ones say that it should."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -11,8 +11,7 @@ from monitor.rules.rule import Rule, RuleSettings
 from monitor.util.text import duration
 
 KEPT_SAVES = 12
-"""How many recent save times and steps these functions should be given."""
-_MOST_INFERRED = 1000
+"""How many recent save times these functions should be given."""
 
 
 class OverdueSettings(RuleSettings):
@@ -56,11 +55,3 @@ def overdue(silence: float, times: Sequence[float], last: str) -> Problem:
     return Problem(
         "overdue", f"No checkpoint for {duration(silence)}; one used to come every {usual}. The last was {last}."
     )
-
-
-def skipped_steps(steps: Sequence[int], step: int) -> range:
-    """The saves that a strictly regular stream must have made between its last known step and this one."""
-    strides = {later - earlier for earlier, later in pairwise(steps[-4:])}
-    if len(steps) < 3 or len(strides) != 1 or (stride := strides.pop()) <= 0 or (step - steps[-1]) % stride:
-        return range(0)
-    return range(steps[-1] + stride, step, stride)[-_MOST_INFERRED:]

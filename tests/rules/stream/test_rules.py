@@ -3,29 +3,21 @@
 import numpy as np
 import pytest
 
-from monitor.diff.compare import compare
-from monitor.diff.tensor import InMemory, Tensor
 from monitor.rules.settings import Rules
 from monitor.rules.stream import timing
 from monitor.rules.stream.judge import Evidence, StreamState, judge
 from monitor.rules.stream.spike import WINDOW
-from monitor.rules.stream.timing import OverdueSettings as OverdueRule
+from monitor.rules.stream.timing import OverdueSettings
+from tests.rules.stream.runs import comparison
 
 ONES = np.ones(16, np.float32)
 NAMES = [f"layers.{number}.weight" for number in range(8)]
 OTHERS = {name: {"enabled": False} for name in ("diverging", "not_training", "frozen_changed")}
 
 
-def diffs_of(old, new):
-    def tensors(side):
-        return {n: Tensor(n, v.shape, v.dtype.name, v.nbytes, InMemory(v.reshape(-1))) for n, v in side.items()}
-
-    return compare(tensors(old), tensors(new))
-
-
 def problems_of(old, new, rules=(), **evidence):
     found, _ = judge(
-        Evidence(diffs_of(old or {}, new), old is not None, **evidence), StreamState(), Rules(**dict(rules))
+        Evidence(comparison(old or {}, new), old is not None, **evidence), StreamState(), Rules(**dict(rules))
     )
     return found
 
@@ -39,7 +31,7 @@ def spikes(moves, spans=(), **settings):
     state, memory, found = dict.fromkeys(NAMES, np.ones(16)), StreamState(), {}
     for index, move in enumerate(moves):
         new = {name: state[name] + by for name, by in zip(NAMES, np.broadcast_to(move, 8), strict=True)}
-        evidence = Evidence(diffs_of(state, new), True, span=spans[index] if spans else 1)
+        evidence = Evidence(comparison(state, new), True, span=spans[index] if spans else 1)
         problems, memory = judge(
             evidence, StreamState.from_bytes(memory.to_bytes()), Rules(update_spike=settings, **OTHERS)
         )
@@ -157,12 +149,4 @@ def test_a_spike_in_one_tensor_names_it_and_follows_the_settings():
     ],
 )
 def test_patience(minutes, expected):
-    assert timing.patience([60 * minute for minute in minutes], OverdueRule()) == (expected and 60 * expected)
-
-
-@pytest.mark.parametrize(
-    ("steps", "step", "expected"),
-    [([5, 10, 15], 30, [20, 25]), ([5, 10, 15], 20, []), ([5, 10, 15], 27, []), ([5, 10], 30, []), ([1, 2, 4], 8, [])],
-)
-def test_skipped_steps(steps, step, expected):
-    assert list(timing.skipped_steps(steps, step)) == expected
+    assert timing.patience([60 * minute for minute in minutes], OverdueSettings()) == (expected and 60 * expected)

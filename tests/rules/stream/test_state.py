@@ -2,6 +2,7 @@
 
 import json
 import pickle
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from monitor.diff.table import DiffTable
 from monitor.rules.problem import MAX_TENSORS, Problem
 from monitor.rules.registry import RULES
 from monitor.rules.settings import Rules
-from monitor.rules.stream.judge import Evidence, StreamState, judge, released_saves
+from monitor.rules.stream.judge import Evidence, StreamState, judge
 from tests.rules.stream.runs import MATRIX, SHAPES, altered, comparison, findings, judged, walk
 
 
@@ -22,9 +23,8 @@ def test_a_released_state_goes_on():
     header["baseline"] = [names, [100.0] * 3, 0, 0.0, False]
     stored = json.dumps(header).encode() + b"\n" + np.array([[0.04] * 4] * 3 + [[0.004] * 4], "<f4").tobytes()
     old, new = altered(lambda _, value, __: 0 * value, run=walk(2, pace=lambda save: 10))
-    problems, state = judge(Evidence(comparison(old, new), True, span=100), StreamState.from_bytes(stored), Rules())
+    problems, _ = judge(Evidence(comparison(old, new), True, span=100), StreamState.from_bytes(stored), Rules())
     assert [(problem.rule, problem.worsened) for problem in problems] == [("zeroed", False), ("update_spike", False)]
-    assert (released_saves(stored), released_saves(state.to_bytes())) == (([1.5, 2.5], [1, 2]), ([], []))
 
 
 def test_what_is_known_of_a_tensor_follows_its_name():
@@ -37,7 +37,7 @@ def test_what_is_known_of_a_tensor_follows_its_name():
 
 def test_judging_leaves_the_given_state_as_it_was():
     run, state = altered(lambda _, value, __: 10 * value, 7), StreamState()
-    for old, new in zip(run, run[1:], strict=False):
+    for old, new in pairwise(run):
         given, before = state, state.to_bytes()
         _, state = judge(Evidence(comparison(old, new), True, span=1), given, Rules())
         assert given.to_bytes() == before
@@ -45,7 +45,7 @@ def test_judging_leaves_the_given_state_as_it_was():
 
 def test_forgetting_the_baselines_ends_the_damage():
     run, state = altered(lambda _, value, __: 10 * value, 7), StreamState()
-    for old, new in zip(run, run[1:], strict=False):
+    for old, new in pairwise(run):
         evidence = Evidence(comparison(old, new), True, span=1)
         problems, state = judge(evidence, state, Rules())
     assert (len(problems), judge(evidence, state.without_baselines(), Rules())[0]) == (1, [])
