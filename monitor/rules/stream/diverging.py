@@ -33,7 +33,7 @@ _RECOVERED = 1.5
 class DivergingSettings(TensorRuleSettings):
     norm_factor: float = Field(3.5, gt=1, description="How far a norm must grow, save after save.")
     update_factor: float = Field(4.0, gt=1, description="How far the updates must grow, save after save.")
-    total_factor: float = Field(4.0, gt=1, description="How far the weights may grow from the first checkpoint.")
+    total_factor: float = Field(5.0, gt=1, description="How far the weights may grow from the first checkpoint.")
 
 
 @dataclass(frozen=True, slots=True)
@@ -134,6 +134,7 @@ def _manyfold(
     span = evidence.span or 1
     start = {"norm": old, "trained": max(evidence.step - span, span), "since": 0, "saves": 0, "grown": 0, "pace": 0}
     origin = dict(context.state.get("origin") or start)
+    context.state["began_at_zero"] = context.state.get("began_at_zero") or not origin["norm"]
     if not origin["norm"] or context.last_problem("update_spike", "damage"):
         context.state["origin"] = None
         return None
@@ -150,7 +151,10 @@ def _manyfold(
     speeds_up = pace > 3 * origin["pace"] and new > old
     if origin["grown"] < 2 or rms < _SMALL_WEIGHTS:  # a sudden jump is for `update_spike` to report first
         return None
-    return (origin["grown"], factor) if factor > settings.total_factor and (speeds_up or not is_ordinary) else None
+    # Early growth that has all but stopped gets twice the room.
+    limit = settings.total_factor * (1 if speeds_up or new > _GROWING * old else 2)
+    is_unusual = speeds_up or not (is_ordinary or context.state["began_at_zero"])
+    return (origin["grown"], factor) if factor > limit and is_unusual else None
 
 
 def _still_diverged(
@@ -175,7 +179,8 @@ def _streak(context: Context, key: str, growth: Array, span: float) -> _Streak:
     saves = np.where(grows, saves + 1, 0)
     total = np.where(grows, np.log(growth), 0) + goes_on * _kept(context, f"{key}_growth")
     rate = np.where(grows, np.log(growth) / span, 0)
-    highest = np.maximum(rate, goes_on * _kept(context, f"{key}_rate"))
+    # A streak often opens with its fastest growth, and one outlying rate must not hide steady growth for long.
+    highest = np.maximum(rate, 0.95 * (saves > 2) * _kept(context, f"{key}_rate"))
     _keep(context, **{f"{key}_saves": saves, f"{key}_growth": total, f"{key}_rate": highest})
     return _Streak(saves, np.exp(total), rate / highest)
 

@@ -25,7 +25,7 @@ def evaluate(context: Context, settings: TensorRuleSettings) -> Iterator[Problem
     # The change stays in the weights after the tensor has stopped again, until it has exactly its old norm.
     was_changed, before = context.column("changed", bool), context.column("norm_before")
     is_restored = was_changed & (abs(table.new_norm - before) <= 1e-12 * before) & (moved | context.went_back)
-    is_new = frozen & moved & ~was_changed & ~any(problem.new_attempt for problem in context.found)
+    is_new = frozen & moved & ~was_changed & (not any(problem.new_attempt for problem in context.found))
     changed = is_new | (was_changed & frozen & watched & ~is_restored)
     context.columns.update(changed=changed, norm_before=np.where(is_new, table.old_norm, before * changed))
     if changed.any():

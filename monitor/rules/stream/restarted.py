@@ -49,9 +49,8 @@ def evaluate(context: Context, settings: RuleSettings) -> Iterator[Problem]:
         kept = len(saves) if context.went_back else nearest + 1
         save |= {"move": saves[min(nearest + 1, len(saves) - 1)]["move"], "span": saves[-1].get("span")}
         saves, sketches = saves[:kept], sketches[:kept]
-    elif cosine < _UNRELATED and growth < _MAX_GROWTH and state.get("related") and not context.explained.all():
-        message = f"the weights are unrelated to the last checkpoint's (cosine {cosine:.2f}): the run has started again"
-        yield Problem(RULE.name, message, lasting=False, damages=True, new_attempt=True)
+    elif why := _why_unrelated(context, saves, distances, cosine, growth):
+        yield Problem(RULE.name, f"the run has started again: {why}", lasting=False, damages=True, new_attempt=True)
         context.explained[:] = True
         saves, sketches = [], sketches[:0]
     elif saves and not context.explained.all():
@@ -78,6 +77,19 @@ def _earlier_save(context: Context, saves: list[Save], distances: Array) -> int 
     # A walk that has gone on for many saves does not come back by chance.
     is_far_back = last["number"] - saves[nearest]["number"] >= 3 and distances[nearest] < distances[-1] / 3
     return nearest if is_jump or (is_far_back and step < last["step"]) else None
+
+
+def _why_unrelated(context: Context, saves: list[Save], distances: Array, cosine: float, growth: float) -> str | None:
+    if not (saves and context.state.get("related")) or context.explained.all():
+        return None
+    if cosine < _UNRELATED and growth < _MAX_GROWTH:
+        return f"the weights are unrelated to the last checkpoint's (cosine {cosine:.2f})"
+    # When the step goes back, the diff is against an earlier step or nothing, so only the sketches show the jump.
+    last, moves = saves[-1], [save["move"] for save in saves if save["move"]]
+    is_other_base = (context.table.overall.l2_distance or 0) < distances[-1] / 2
+    if context.evidence.step < last["step"] and is_other_base and moves and distances.min() > 3 * max(moves[-3:]):
+        return f"the step has gone back from {last['step']}, and the weights are far from those of every earlier save"
+    return None
 
 
 def _went_back(context: Context, saves: list[Save], nearest: int, was_damaged: bool) -> Iterator[Problem]:

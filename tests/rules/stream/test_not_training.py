@@ -63,7 +63,7 @@ def test_not_training(run, expected):
 
 def test_a_table_that_mostly_decays_while_a_few_rows_train_is_training():
     run = walk(shapes={"embed.weight": (2000, 16)} | SHAPES, pace=lambda save: 3)
-    run = altered(some_rows(lambda save, _, before: before * np.float32(0.965**save)), name="embed.weight", run=run)
+    run = altered(some_rows(lambda save, _, before: before * np.float32(0.96**save)), name="embed.weight", run=run)
     assert comparison(*run[-2:]).diffs.update_cosine.min() < -0.99
     assert findings(run) == []
 

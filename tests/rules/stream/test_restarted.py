@@ -1,9 +1,13 @@
 """`restarted`."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 
-from tests.rules.stream.runs import altered, findings, judged, table, walk
+from monitor.rules.settings import Rules
+from monitor.rules.stream.judge import Evidence, StreamState, judge
+from tests.rules.stream.runs import altered, comparison, findings, judged, table, walk
 
 RUN, LONG = walk(10), walk(80)
 RESTARTED = [(11, "restarted", "warning", 11, False)]
@@ -48,6 +52,14 @@ def test_restarted(run, expected):
 def test_when_the_step_goes_back_too_only_losing_most_of_the_run_is_a_warning(start, first_step, expected):
     steps = [*range(100, 1001, 100), *range(first_step, first_step + 500, 100)]
     assert [each.severity for each in findings(going_on_from(RUN[start]), steps=steps)] == expected
+
+
+def test_a_new_start_from_other_weights_shows_without_a_predecessor():
+    state = StreamState()
+    for step, (old, new) in enumerate(pairwise(RUN), 2):
+        _, state = judge(Evidence(comparison(old, new), True, step, span=1), state, Rules())
+    (problem,), _ = judge(Evidence(comparison({}, walk(1, seed=1)[0]), False, step=1), state, Rules())
+    assert (problem.rule, problem.new_attempt) == ("restarted", True)
 
 
 def test_it_begins_an_attempt_and_names_both_steps():
