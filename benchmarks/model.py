@@ -38,7 +38,7 @@ def main():
     parser.add_argument("--kills", type=int, default=1_000)
     parser.add_argument("--seed", type=int, default=0, help="of the first sequence")
     parser.add_argument("--jobs", type=int, default=3 * len(os.sched_getaffinity(0)), help="sequences at a time")
-    parser.add_argument("--patience", type=float, default=60, help="seconds that the daemon gets to catch up")
+    parser.add_argument("--patience", type=float, default=30, help="seconds that an idle daemon may stay wrong")
     options = parser.parse_args()
     count, started = math.ceil(options.operations / LENGTH), time.monotonic()
     with Postgres() as postgres, ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:

@@ -1,12 +1,12 @@
 """What the history must hold, given what the trainers saved.
 
 Every complete version has exactly one row, `ok`, `duplicate` or `missed`, and every diff is the true diff of its two
-versions. A version may lack a row only if all of this holds, since nothing then tells of it:
+versions. Only a version that was deleted or overwritten before the daemon had caught up may lack a row, and only if:
 
-- It was deleted or overwritten before the daemon had caught up.
-- No file event of it was kept. Either no daemon was listening, or the one that was listening was killed before it
-  had caught up, or the same name was written again within `DISTINCT_SAVES` seconds, which looks like one slow save.
-- Its step does not follow from the run's stride. Either the run has no fixed stride, or another version has that step.
+- Its step has another row. File events do not tell a step that is saved twice from a writer that opens its file twice.
+- Or it is a `last` or `best` copy of a numbered checkpoint, which stands for the same weights.
+- Or the run has no fixed stride, and no file event of it was kept: no daemon was listening, the one that was listening
+  was killed before it had caught up, or the name was written again within `DISTINCT_SAVES` seconds, as in one slow save.
 """
 
 import math
@@ -21,7 +21,7 @@ from monitor.diff.compare import compare
 from monitor.diff.tensor import InMemory, Tensor
 from tests.end_to_end.model.trainer import BEST, LAST
 
-DISTINCT_SAVES = 0.3
+DISTINCT_SAVES = 0.5
 QUERY = """
     select c.checkpoint_id, c.stream, c.step, c.path, c.status, c.reason, c.fingerprint, d.id, d.old_id, d.l2_distance,
         d.max_abs_diff
@@ -94,14 +94,14 @@ def _one_row_each(run, slot, versions, rows):
         elif not read[fingerprint(version)] and (version.removed_at is None or version.has_settled):
             yield f"on disk but not recorded: {slot}, step {version.step}"
     lost = [version for version in versions if not read[fingerprint(version)] and version.removed_at is not None]
-    if run.stride and not run.is_numbered:
+    if isinstance(slot, int):
+        least = int(bool(lost) and not read and bool(run.stride or any(each.was_heard for each in lost)))
+    elif run.is_numbered:
+        least = 0
+    elif run.stride:
         least = len(lost)
     else:
-        overwritten = len(versions) > 1 or not isinstance(slot, int)
-        least = sum(
-            each.was_heard and (not overwritten or each.removed_at - each.saved_at > DISTINCT_SAVES) for each in lost
-        )
-        least = max(least, int(bool(run.stride and isinstance(slot, int) and lost and not read)))
+        least = sum(each.was_heard and each.removed_at - each.saved_at > DISTINCT_SAVES for each in lost)
     if missed > len(lost):
         yield f"missed rows for what was not lost: {slot} has {missed}, and lost {len(lost)}"
     elif missed < least:

@@ -12,6 +12,7 @@ class Layout(StrEnum):
     FOLDERS = "folders"
     SHARDS = "shards"
     ONE_FILE = "one_file"
+    ONLY_LAST = "only_last"
     ONE_SET_OF_SHARDS = "one_set_of_shards"
 
 
@@ -26,7 +27,7 @@ class Run:
 
     @property
     def is_numbered(self):
-        return self.layout not in (Layout.ONE_FILE, Layout.ONE_SET_OF_SHARDS)
+        return self.layout not in (Layout.ONE_FILE, Layout.ONLY_LAST, Layout.ONE_SET_OF_SHARDS)
 
 
 class Operation(NamedTuple):
@@ -49,8 +50,8 @@ def generate(seed, operations, kills):
     """Returns the runs, and at least so many operations with exactly so many kills. Waits are not counted."""
     chance = random.Random(seed)
     runs = [
-        Run(f"{layout}_{'abcdef'[index]}", layout, chance.choice([1, 10, 250, None]), chance.randint(1, 3))
-        for index, layout in enumerate(Layout)
+        Run(layout.value, layout, chance.choice([1, 10, 250, None]), chance.randint(1, 3))
+        for layout in Layout
     ]
     actions = ["kill"] * kills + chance.choices(
         ["train", "pause", "begin_outage", "lose_snapshots"], [90, 4, 3, 3], k=max(operations - 2 * kills, 0)

@@ -89,7 +89,7 @@ class Trainer:
     def _slot(self):
         if self.run.is_numbered:
             return self._step
-        return "model" if self.run.layout == Layout.ONE_SET_OF_SHARDS else "policy.safetensors"
+        return {Layout.ONE_SET_OF_SHARDS: "model", Layout.ONLY_LAST: LAST}.get(self.run.layout, "policy.safetensors")
 
     def _path(self, slot):
         if isinstance(slot, str):

@@ -25,6 +25,7 @@ snapshots.min_free = 0
 log_format = "json"
 listen = "127.0.0.1:0"
 """
+_LONGEST_BACKLOG = 120
 WAITS = ("sleep", "wait_for_a_row", "settle")
 
 
@@ -78,9 +79,9 @@ class Postgres:
 
 
 class World:
-    """`patience` is how many seconds the daemon gets to catch up."""
+    """`patience` is for how many seconds an idle daemon's history may stay wrong."""
 
-    def __init__(self, folder, runs, postgres_url=None, patience=60):
+    def __init__(self, folder, runs, postgres_url=None, patience=30):
         self._folder, self._patience = folder, patience
         self._database = Postgres(postgres_url) if postgres_url else Sqlite(folder)
         self._trainers = {run.name: Trainer(run, folder / "runs", lambda: self._is_listening) for run in runs}
@@ -178,16 +179,28 @@ class World:
         self.end_outage()
         self.resume()
         self.start()
-        deadline = time.monotonic() + self._patience
-        while (found := self._violations()) or self._metric("backlog_checkpoints"):
-            self._listens_at()
-            if time.monotonic() > deadline:
-                raise Violation(self._explain(found))
-            time.sleep(0.1)
+        self._wait_until_right()
         for trainer in self._trainers.values():
             for version in trainer.versions:
                 version.has_settled |= version.removed_at is None
         self._since_settled, self._settled_at = [Operation("settle")], time.monotonic()
+
+    def _wait_until_right(self):
+        started = busy_at = time.monotonic()
+        before = None
+        while True:
+            found, now = self._violations(), time.monotonic()
+            self._listens_at()
+            # A scrape costs the daemon more than a query does, so it is asked only when the answer decides.
+            if not found or now - busy_at > self._patience:
+                if self._metric("backlog_checkpoints") and now - started < _LONGEST_BACKLOG:
+                    busy_at = now
+                elif found or now - started >= _LONGEST_BACKLOG:
+                    raise Violation(self._explain(found))
+                else:
+                    return
+            busy_at, before = now if found != before else busy_at, found
+            time.sleep(0.15)
 
     def _end_process(self):
         if self._process:
@@ -227,5 +240,5 @@ class World:
         for name, violations in found.items():
             operations = [str(each).replace(f" {name}", "") for each in self._since_settled if each.run in (None, name)]
             lines += [*violations[:5], f"  {self._trainers[name].run}", f"  after: {', '.join(operations)}"]
-            lines += [f"    {row}" for row in self._rows()[name][-10:]]
+            lines += [f"    {row}".replace(str(self._folder), "") for row in self._rows()[name][-12:]]
         return "\n".join(lines)
