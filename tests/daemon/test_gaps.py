@@ -5,27 +5,42 @@ import shutil
 
 import pytest
 
-from monitor.daemon.record.gaps import could_go_unnoticed, skipped_steps
+from monitor.daemon.record.gaps import could_go_unnoticed, skipped_steps, skipped_versions
 from monitor.daemon.watch.coverage import Coverage
 from tests.support.daemon import save, weights
 
 
 @pytest.mark.parametrize(
-    ("known", "step", "has_gaps", "expected"),
+    ("known", "step", "expected"),
     [
-        ([5, 10, 15], 30, False, [20, 25]),
-        ([5, 10, 15], 20, False, []),
-        ([5, 10, 15], 27, False, []),
-        ([5, 10], 25, False, [15, 20]),  # the first two saves of a run
-        ([10, 15], 30, False, []),
-        ([5], 30, False, []),
-        ([1, 2, 4], 8, False, []),
-        ([1, 2, 4], 6, True, [5]),
-        ([500, 500, 500], 500, False, []),
+        ([5, 10, 15], 30, [20, 25]),
+        ([5, 10, 15], 20, []),
+        ([5, 10, 15], 27, []),
+        ([5, 10], 25, [15, 20]),  # the first two saves of a run
+        ([10, 15], 30, []),
+        ([5], 30, []),
+        ([1, 2, 4], 8, []),
+        ([500, 500, 500], 500, []),
     ],
 )
-def test_skipped_steps(known, step, has_gaps, expected):
-    assert list(skipped_steps(known, step, has_gaps)) == expected
+def test_skipped_steps(known, step, expected):
+    assert list(skipped_steps(known, step)) == expected
+
+
+@pytest.mark.parametrize(
+    ("read", "missed_steps", "step", "expected"),
+    [
+        ([(1, 1), (2, 2), (3, 4)], [], 6, [5]),
+        ([(1, 10), (4, 40), (6, 60)], [], 80, [70]),  # versions were overwritten unread
+        ([(1, 10), (2, 40), (3, 60)], [20, 30, 50], 80, [70]),  # or were inferred
+        ([(1, 10), (2, 20), (3, 30), (5, 40)], [], 60, [50]),  # events counted one too many
+        ([(1, 7), (2, 20), (3, 31)], [], 53, []),
+        ([(1, 10), (2, 20), (3, 30), (4, 10)], [], 40, []),  # the run began again
+        ([(1, 10)], [], 40, []),
+    ],
+)
+def test_skipped_versions(read, missed_steps, step, expected):
+    assert list(skipped_versions(read, missed_steps, step)) == expected
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,8 @@ from monitor.naming.file_set import same_but_for_mode
 from monitor.store.rows import CheckpointRow, Position, StreamRow
 from monitor.store.states import Status
 
+_STORED_TIME_PRECISION = 1e-5
+
 
 class Kind(Enum):
     IGNORED = auto()
@@ -108,8 +110,7 @@ def _classify_failure(job: Job, failure: Failure, relatives: Relatives) -> Class
         return Classification(Kind.IGNORED)
     if earlier and earlier.status is not Status.SUPERSEDED:
         same_bytes = same_but_for_mode(earlier.signature, job.files.signature)
-        # A step that is saved again and lost is a second checkpoint, but only its stats show that.
-        is_saved_again = earlier.status.was_read and bool(job.files.stats) and not same_bytes
+        is_saved_again = earlier.status.was_read and not same_bytes and _is_written_since(job, earlier)
         if is_missed and (same_bytes or (step is not None and not is_saved_again)):
             return Classification(Kind.IGNORED)
         if earlier.status.was_read and same_bytes:
@@ -119,8 +120,13 @@ def _classify_failure(job: Job, failure: Failure, relatives: Relatives) -> Class
     inferred = tuple(row for row in relatives.at_step if _is_inferred(row))
     if inferred and is_missed:
         return Classification(Kind.IGNORED)
-    position = (relatives.versions + 1, 0) if step is None else (job.position.epoch, step)
+    position = (relatives.versions + job.overwritten + 1, 0) if step is None else (job.position.epoch, step)
     return Classification(Kind.BAD, position, supersedes=inferred)
+
+
+def _is_written_since(job: Job, earlier: CheckpointRow) -> bool:
+    """Tells a step that was saved again from one whose files a scan caught while they were being deleted."""
+    return bool(job.files.stats) and job.files.modified_at > (earlier.modified_at or 0) + _STORED_TIME_PRECISION
 
 
 def _completes(job: Job, reading: Diffed, earlier: CheckpointRow) -> bool:

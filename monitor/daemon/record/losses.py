@@ -1,5 +1,6 @@
 """The rows and findings of checkpoints that are bad or missed."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import PurePath
@@ -23,6 +24,8 @@ def record_failure(tx: JobTransaction, failure: Failure, position: Position, rec
     stream, step, reason = tx.stream(), tx.job.position.step, printable(failure.reason)
     if failure.status is Status.MISSED and step is not None:
         stream = record_gap(tx, stream, position, recent, trainer_deletes=True)
+    elif step is None and recent:  # a `last` that only copies numbered files has no rows of its own
+        stream = record_gap(tx, stream, position, (), trainer_deletes=False)
     row = replace(tx.new_row(stream, failure.status, position[0], step), reason=reason)
     row = replace(row, id=checkpoints.insert(tx.connection, row))
     streams.save(tx.connection, tx.active(tallied(stream, {failure.status: 1})))
@@ -53,16 +56,22 @@ def record_gap(
 def _unseen_steps(
     tx: JobTransaction, stream: StreamRow, position: Position, recent: Sequence[CheckpointRow]
 ) -> list[int]:
-    if not (recent and tx.job.unwatched_seconds):
+    if not recent:
+        return []
+    (last_epoch, last_step), is_overwritten = recent[0].position, tx.job.position.step is None
+    # The versions that are counted as missed have no step. They also show that saves outran us.
+    counted_as_missed = position[0] - last_epoch - 1 if is_overwritten else 0
+    unwatched_seconds = math.inf if counted_as_missed > 0 else tx.job.unwatched_seconds
+    if not unwatched_seconds:
         return []
     known = checkpoints.steps_since(tx.connection, stream.id, recent[-1].position, position)
-    (last_epoch, last_step), is_overwritten = recent[0].position, tx.job.position.step is None
-    skipped = gaps.skipped_steps(sorted(step for step in known if step <= last_step), position[1], is_overwritten)
-    unseen = [step for step in skipped if step not in known]
-    if is_overwritten:  # the versions that are counted as missed have no step, and stand for some of these
-        unseen = unseen[position[0] - last_epoch - 1 :]
+    if is_overwritten:
+        skipped = gaps.skipped_versions([row.position for row in reversed(recent)], known, position[1])
+    else:
+        skipped = gaps.skipped_steps(sorted(step for step in known if step <= last_step), position[1])
+    unseen = [step for step in skipped if step not in known][max(counted_as_missed, 0) :]
     times = [*(row.modified_at or row.seen_at for row in reversed(recent)), tx.job.files.modified_at or tx.job.seen_at]
-    return unseen if unseen and gaps.could_go_unnoticed(tx.job.unwatched_seconds, times, len(skipped)) else []
+    return unseen if unseen and gaps.could_go_unnoticed(unwatched_seconds, times, len(skipped)) else []
 
 
 def _raise(tx: JobTransaction, stream: StreamRow, row: CheckpointRow, problem: Problem) -> None:
