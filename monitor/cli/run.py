@@ -16,7 +16,8 @@ def run(
     db: options.Db = None,
     state_dir: options.StateDir = None,
     listen: Annotated[
-        str | None, typer.Option(metavar="HOST:PORT", help="Where to serve /metrics. [default: 127.0.0.1:9753]")
+        str | None,
+        typer.Option(metavar="HOST:PORT", help="Where to serve the pages and /metrics. [default: 127.0.0.1:9753]"),
     ] = None,
     site: Annotated[str | None, typer.Option(help="This daemon's name. [default: the host's name]")] = None,
     threshold: Annotated[
@@ -33,6 +34,7 @@ def run(
     """Watch folders and record every checkpoint."""
     from monitor.config.loading import load
     from monitor.daemon import app as daemon
+    from monitor.daemon.supervisor import exit_past_hung_threads
     from monitor.util import logs
 
     logs.open_standard_streams()
@@ -50,3 +52,4 @@ def run(
     settings = load(config, flags, [Path(path) for path in paths or ()])
     with progress_bar("Taking in checkpoints") as progress:
         daemon.run(settings, once, progress)
+    exit_past_hung_threads()

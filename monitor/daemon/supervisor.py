@@ -1,6 +1,7 @@
 """Starts every long-lived thread, restarts one that dies, and knows which parts have stopped working."""
 
 import logging
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -65,6 +66,16 @@ class Supervisor:
                 logs.event("part_stopped", logging.ERROR, traceback=True, part=part, reason=crash)
             self.stopping.wait(pause)
             pause = min(2 * pause, _LONGEST_PAUSE)
+
+
+def exit_past_hung_threads() -> None:
+    """End the process now if a periodic task is still running. Python would wait for it, and it is safe to drop."""
+    deadline = time.monotonic() + 1
+    for thread in threading.enumerate():
+        if not thread.daemon and thread is not threading.main_thread():
+            thread.join(max(deadline - time.monotonic(), 0))
+            if thread.is_alive():
+                os._exit(0)
 
 
 def describe(error: BaseException) -> str:
