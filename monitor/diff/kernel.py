@@ -97,13 +97,13 @@ def _widened_bits(stored: Any, code: int, table: Array) -> Any:
 
 @_inlined
 def _is_narrow_float(code: int) -> bool:
-    return code == _BF16 or code == _F16 or code == _E4M3 or code == _E5M2
+    return _BF16 <= code <= _F16 or _E4M3 <= code <= _E5M2
 
 
 @_inlined
 def _largest_narrow_float(values: Array, code: int, table: Array) -> Any:
     """The widened bits of the largest magnitude, or 0 for other dtypes. Stored values fit more to a vector."""
-    if code == _BF16 or code == _F16:  # noqa: SIM109
+    if _BF16 <= code <= _F16:
         half = np.uint16(0)
         for i in range(len(values)):
             half = max(half, np.uint16(np.uint16(values[i]) & 0x7FFF))

@@ -6,18 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from monitor.diff.batches import BATCH, SMALL, TENSOR_COST, Batch, Side
+from monitor.diff.batches import BATCH, SMALL, Batch, Side
 from monitor.diff.execution import ExecutionOptions, Work, default_threads
 from monitor.diff.measure import Method
 from monitor.diff.names import bare_all, is_fused_experts
 from monitor.diff.pairing import Match, Pair, Pairing
-from monitor.diff.pieces import SPAN_COST, Span, cut
+from monitor.diff.pieces import Span, cut
 from monitor.diff.roles import Role
 from monitor.diff.sketch import is_trainable
 from monitor.diff.tensor import Array, is_integral
 from monitor.diff.weight_sketch import sketch_keys
 
 _MOST_SLICES = 4096
+_COMPILE_BATCHES_FROM = 20_000_000
+"""Elements. Below it the arithmetic is a small part of the time for small tensors, and not worth numba's memory."""
 
 
 def plan(pairing: Pairing, method: Method, execution: ExecutionOptions, weight_sketch: bool) -> list[Work]:
@@ -33,7 +35,8 @@ def plan(pairing: Pairing, method: Method, execution: ExecutionOptions, weight_s
         _span(pairing, row, method, -1 if keys is None else int(keys[row]), int(slice_lengths[row]))
         for row in np.flatnonzero(has_source & ~is_batched).tolist()
     ]
-    cost = int(lengths.sum()) + SPAN_COST * len(spans) + TENSOR_COST * int(is_batched.sum())
+    batched = int(lengths[is_batched].sum())
+    cost = sum(span.cost for span in spans) + (batched if batched >= _COMPILE_BATCHES_FROM else 0)
     method = replace(method, compiled=cost >= execution.compile_from)
     if rate := execution.bytes_per_second:
         # An executor's workers cannot share one rate, so each piece gets its part.

@@ -141,19 +141,28 @@ def _look_up(connection: Connection, digests: Array) -> Array:
 def _insert_columns(
     connection: Connection, table: Table, columns: Mapping[str, Sequence[object]], on_conflict: str = ""
 ) -> None:
-    head = f"INSERT INTO {table.name} ({', '.join(columns)})"
     if connection.dialect.name == "sqlite":
-        marks, step = f"({', '.join('?' * len(columns))})", _SQLITE_ROWS_AT_ONCE * len(columns)
-        values = tuple(chain.from_iterable(zip(*columns.values(), strict=True)))
-        whole = [values[start : start + step] for start in range(0, len(values), step)]
-        for statements in filter(None, (whole[:-1], whole[-1:])):  # the last may be shorter
-            rows = ", ".join([marks] * (len(statements[0]) // len(columns)))
-            connection.exec_driver_sql(f"{head} VALUES {rows} {on_conflict}", statements)
-    else:
-        types = [table.c[name].type.compile(connection.dialect) for name in columns]
-        arrays = ", ".join(f"%s::{sql_type}[]" for sql_type in types)
-        parameters = tuple(map(_array_literal, columns.values()))
-        connection.exec_driver_sql(f"{head} SELECT * FROM unnest({arrays}) {on_conflict}", parameters)
+        _insert_into_sqlite(connection, table, columns, on_conflict)
+        return
+    arrays = ", ".join(f"%s::{table.c[name].type.compile(connection.dialect)}[]" for name in columns)
+    statement = f"INSERT INTO {table.name} ({', '.join(columns)}) SELECT * FROM unnest({arrays}) {on_conflict}"
+    connection.exec_driver_sql(statement, tuple(map(_array_literal, columns.values())))
+
+
+def _insert_into_sqlite(
+    connection: Connection, table: Table, columns: Mapping[str, Sequence[object]], on_conflict: str
+) -> None:
+    """Binding values takes half the time, so one that all rows share is bound once for each statement."""
+    shared = {name: column[0] for name, column in columns.items() if column.count(column[0]) == len(column) > 1}
+    varying = [name for name in columns if name not in shared]
+    head = f"INSERT INTO {table.name} ({', '.join([*shared, *varying])}) SELECT {'?, ' * len(shared)}*"
+    values = tuple(chain.from_iterable(zip(*(columns[name] for name in varying), strict=True)))
+    step, row = _SQLITE_ROWS_AT_ONCE * len(varying), f"({', '.join('?' * len(varying))})"
+    parameters = [(*shared.values(), *values[start : start + step]) for start in range(0, len(values), step)]
+    for alike in filter(None, (parameters[:-1], parameters[-1:])):  # the last statement may have fewer rows
+        rows = ", ".join([row] * ((len(alike[0]) - len(shared)) // len(varying)))
+        # Without WHERE, SQLite would take ON for the start of a join's condition.
+        connection.exec_driver_sql(f"{head} FROM (VALUES {rows}) WHERE true {on_conflict}", alike)
 
 
 def _array_literal(values: Sequence[object]) -> str:

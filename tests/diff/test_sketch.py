@@ -33,7 +33,7 @@ def normal(seed, *shape):
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
 
 
-@pytest.mark.parametrize("execution", [None, COMPILED])
+@pytest.mark.parametrize("execution", [None, COMPILED], ids=["exact", "compiled"])
 def test_the_mapping_never_changes(execution):
     """Stored sketches depend on it. Here it is spelt out for single elements, in plain Python."""
     signs = hashlib.shake_128(b"ckptmon signs 0").digest(80_000)
@@ -103,7 +103,7 @@ def test_a_delta_is_the_update_even_beside_a_model():
     assert update({}, step, deltas=True, seed=1).to_bytes() != delta(step).to_bytes()
 
 
-@pytest.mark.parametrize("execution", [None, COMPILED])
+@pytest.mark.parametrize("execution", [None, COMPILED], ids=["exact", "compiled"])
 @pytest.mark.filterwarnings("error")
 def test_extreme_values(execution):
     def of(old, new):

@@ -172,7 +172,7 @@ def test_layers_of_many_names_are_those_of_each():
     assert (layer_of("module.a.1.c.2.d"), layer_of("a.b.c")) == ("a.1", "a.b")
 
 
-def test_a_source_that_locates_its_runs_is_read_by_the_kernel(tmp_path):
+def test_a_source_that_locates_its_runs_is_read_by_the_compiled_pass(tmp_path):
     class InTwoFiles:
         dtype, sequential, reads = np.dtype(np.float32), False, ()
 
