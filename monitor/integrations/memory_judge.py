@@ -44,6 +44,7 @@ class MemoryJudge:
         if unknown := sorted(self._disabled - RULES.keys()):
             raise ValueError(f"no rule is named {some_of(unknown)}; the rules are {', '.join(RULES)}")
         self._memory = Memory()
+        self._left_out: list[str] = []
         self._last: tuple[int, Arrays] | None = None
 
     def objections(
@@ -70,10 +71,13 @@ class MemoryJudge:
             if finding.client is not None and finding.rule not in (MISSING, STRUCTURE):
                 reasons[finding.client].append(f"{finding.rule}: {finding.message}")
 
-        chosen = list(reasons)
-        if 2 * len(chosen) > len(updates):
-            log.warning("ckptmon objects to most clients of round %s, and never leaves out a majority", number)
-            chosen = unusable if 2 * len(unusable) <= len(updates) else []
+        # If they are too many, those go first that cannot be averaged at all, then those that were left out before.
+        ranked = sorted(
+            reasons, key=lambda name: (name not in unusable, name not in self._left_out, -len(reasons[name]))
+        )
+        self._left_out = chosen = ranked[: len(updates) // 2]
+        if kept := ranked[len(chosen) :]:
+            log.warning("ckptmon never leaves out a majority, so round %s keeps the suspect %s", number, some_of(kept))
         self._memory = self._memory.updated(verdict.memory).without_disturbers(chosen)
         self._last = number, {name: array.copy() for name, array in start.items()}
         return {name: "; ".join(reasons[name]) for name in chosen}

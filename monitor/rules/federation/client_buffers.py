@@ -8,7 +8,7 @@ from collections import defaultdict
 from monitor.rules.federation.context import RoundContext
 from monitor.rules.federation.measures import others_median
 from monitor.rules.federation.rule import ClientRule, Suspicion
-from monitor.rules.federation.verdict import BUFFERS, IDLE, STALE
+from monitor.rules.federation.verdict import BUFFERS, DIRECTION, IDLE, NORM, OUTLIER, STALE
 from monitor.rules.rule import RuleSettings
 
 _KEPT_PER_BATCH = 0.9  # PyTorch's default. Where more is kept, as in Keras, differences are underestimated
@@ -27,7 +27,10 @@ def evaluate(context: RoundContext) -> dict[str, Suspicion]:
     for layer, variances_by_client in by_layer.items():
         for name, ratio in _unusual_ratios(context, variances_by_client).items():
             ratios[name][layer] = ratio
-    return {name: _suspicion(by_layer, context.settings.buffer_factor) for name, by_layer in ratios.items()}
+    suspicions = {name: _suspicion(by_layer, context.settings.buffer_factor) for name, by_layer in ratios.items()}
+    # Weights that moved too far change the variance of the later layers too, but only moderately.
+    explained = {name for name in suspicions if context.pasts[name].strikes.keys() & {NORM, DIRECTION, OUTLIER}}
+    return {name: each for name, each in suspicions.items() if name not in explained or each.strikes_needed == 1}
 
 
 def _unusual_ratios(context: RoundContext, variances: dict[str, tuple[float, float]]) -> dict[str, float]:

@@ -11,6 +11,7 @@ from monitor.rules.rule import RuleSettings
 _CROWD_KEEPS = 0.5  # of its usual cosine, or else the whole federation has turned
 _STEADY = 0.5  # a usual cosine from which one collapse, with a jump in size, is enough
 _JUMP = 1.8
+_SHORT_BASELINE = 3  # rounds that are enough for such a gross change
 
 
 def evaluate(context: RoundContext) -> dict[str, Suspicion | None]:
@@ -18,14 +19,18 @@ def evaluate(context: RoundContext) -> dict[str, Suspicion | None]:
 
 
 def _judge(context: RoundContext, client: str) -> Suspicion | None:
-    cosine, usual, settings = context.measured[client].own_cosine, context.usual_cosine(client), context.settings
+    cosine, settings = context.measured[client].own_cosine, context.settings
+    usual = context.usual_cosine(client, _SHORT_BASELINE)
     if cosine is None or usual is None:
         return None
     flagged, crowd = DIRECTION in context.pasts[client].flagged, context.crowd_steadiness
     if not flagged and ((crowd is not None and crowd < _CROWD_KEEPS) or context.is_disturbed(client)):
         return None
-    figures = f"its own recent updates (cosine {cosine:.2f}, usually {usual:.2f})"
+    # A large client pulls the model after it, so its collapse may last for only one round.
     at_once = usual >= _STEADY and _has_jumped(context, client)
+    if not (flagged or at_once or context.usual_cosine(client) is not None):
+        return None
+    figures = f"its own recent updates (cosine {cosine:.2f}, usually {usual:.2f})"
     if cosine < settings.reversed_cosine and usual > 0:
         return Suspicion(f"its update points against {figures}", 1 if at_once else 2)
     if cosine < settings.unrelated_cosine and (flagged or usual >= USUALLY_HIGH):

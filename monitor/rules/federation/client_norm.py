@@ -10,6 +10,7 @@ from monitor.rules.federation.verdict import DUPLICATE, IDLE, NORM, STALE
 from monitor.rules.rule import RuleSettings
 
 _GROSS = 1.5  # norm_factor to this power is more than a reaction to another client's fault
+_MENDED = 0.6  # of its ratio during the fault
 _COLLAPSED = 0.25  # of its usual own cosine
 
 
@@ -26,11 +27,13 @@ def _whole_update(context: RoundContext, client: str) -> Suspicion | None:
         return Suspicion(size, layers=context.main_layers(client, in_excess=True)) if too_large else None
     usual = median(past.ratios)
     off, allowed = math.log(ratio) - math.log(usual), math.log(settings.norm_factor)
+    # The median moves with the company that a client is in, so its own norm must have moved too.
+    moved = math.log(now.norm) - math.log(median(past.norms[-BASELINE_ROUNDS:]))
     if flagged:
-        wrong = abs(off) > allowed * 2 / 3
+        # While a client is left out, the model drifts from its data, so its mended updates stay larger than usual.
+        is_mended = off > 0 and moved < allowed and ratio < _MENDED * max(past.last_ratios[-3:], default=0)
+        wrong = abs(off) > allowed * 2 / 3 and not is_mended
     else:
-        # The median moves with the company that a client is in, so its own norm must have moved too.
-        moved = math.log(now.norm) - math.log(median(past.norms[-BASELINE_ROUNDS:]))
         needed = allowed * 2 / 3 if NORM in past.strikes and off > 0 else allowed
         wrong = abs(off) > needed and moved * math.copysign(1, off) > allowed / 2
         wrong = wrong and (off > _GROSS * allowed or not context.is_disturbed(client))
@@ -48,7 +51,9 @@ def _most_layers(context: RoundContext, client: str) -> Suspicion | None:
     flagged = NORM in past.flagged
     if len(past.ratios) < BASELINE_ROUNDS or (context.is_disturbed(client) and not flagged):
         return None
-    limit = context.settings.norm_factor ** (2 / 3 if flagged else 1)
+    now, limit = context.measured[client], context.settings.norm_factor ** (2 / 3 if NORM in past.strikes else 1)
+    if flagged and (now.ratio or 0) > limit * median(past.ratios):
+        return None  # the whole update shows it, and has been judged
     jumps = {layer: ratio / usual for layer, ratio in ratios.items() if (usual := past.layer_ratios.get(layer))}
     grown = sorted((layer for layer in jumps if min(jumps[layer], ratios[layer]) > limit), key=lambda at: -jumps[at])
     if len(grown) < 2 or 2 * len(grown) <= len(jumps):

@@ -6,7 +6,7 @@ whether a client's updates resemble each other, and their size for the amount of
 
 import math
 from functools import reduce
-from statistics import fmean, median_low
+from statistics import fmean
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from monitor.rules.federation.rule import ClientRule, Suspicion
 from monitor.rules.federation.verdict import DUPLICATE, IDLE, OUTLIER, STALE
 from monitor.rules.rule import RuleSettings
 
+_NOISE, _LARGE, _FLIPPED = "noise", "large", "flipped"
 _UNRELATED = 0.12  # four standard errors of a cosine between sketches
 _OTHERS_RELATED, _OTHERS_STEADY = 0.4, 0.7
 _FIRST_ROUNDS = 3
@@ -26,21 +27,19 @@ def evaluate(context: RoundContext) -> dict[str, Suspicion]:
     return _opposed(context) | _too_large(context) | _noise(context)
 
 
-def _suspicion(message: str, strikes_needed: int, layers: tuple[str, ...] = ()) -> Suspicion:
-    return Suspicion(message, strikes_needed, layers, spoils_baseline=False)
+def _suspicion(kind: str, message: str, strikes_needed: int = 3, layers: tuple[str, ...] = ()) -> Suspicion:
+    return Suspicion(message, strikes_needed, layers, spoils_baseline=False, outlier_kind=kind)
 
 
-def _starters(context: RoundContext) -> set[str]:
-    """The clients that are judged on their first rounds, or were already suspected then.
+def _candidates(context: RoundContext, kind: str) -> set[str]:
+    """The clients in the federation's first round, and those that have been suspected of `kind` ever since.
 
-    One that joins a trained federation is not: its data is new to the model, so its honest update stands out.
+    Later the model fits some clients' data better than others', so honest updates differ in size and direction.
     """
-    young = median_low(len(context.pasts[name].last_ratios) for name in context.moving) < _FIRST_ROUNDS
-    return {
-        name
-        for name in context.moving
-        if OUTLIER in (past := context.pasts[name]).strikes or (young and len(past.last_ratios) < _FIRST_ROUNDS)
-    }
+    pasts = {name: context.pasts[name] for name in context.moving}
+    is_start = 2 * sum(not (past.last_ratios or past.ratios) for past in pasts.values()) > len(pasts)
+    is_start = is_start and len(context.federation.turnouts) < _FIRST_ROUNDS
+    return {name for name, past in pasts.items() if past.outlier_kind == kind or (is_start and past.round is None)}
 
 
 def _noise(context: RoundContext) -> dict[str, Suspicion]:
@@ -51,7 +50,7 @@ def _noise(context: RoundContext) -> dict[str, Suspicion]:
     for name, others in others_median(cosines, high=False, at_least=1).items():
         past = context.pasts[name]
         series = (*past.cosines, cosines[name])
-        if OUTLIER in past.flagged:
+        if OUTLIER in past.flagged and past.outlier_kind == _NOISE:
             is_noise = max(series) < USUALLY_HIGH and abs(cosines[name]) < 2 * _UNRELATED
         else:
             stands_out = others >= _OTHERS_STEADY or (has_gap and others >= _OTHERS_RELATED)
@@ -61,24 +60,21 @@ def _noise(context: RoundContext) -> dict[str, Suspicion]:
                 f"its updates look like noise: their cosine to its own earlier ones is {cosines[name]:.2f}, "
                 f"where the other clients have {others:.2f}"
             )
-            suspicions[name] = _suspicion(message, 3 if others >= _OTHERS_STEADY else 5)
+            suspicions[name] = _suspicion(_NOISE, message, 3 if others >= _OTHERS_STEADY else 5)
     return suspicions
 
 
 def _too_large(context: RoundContext) -> dict[str, Suspicion]:
     others = others_median({name: now.norm for name, now in context.moving.items()}, high=False, at_least=1)
     suspicions = {}
-    for name in others.keys() & _starters(context) if others else ():
+    for name in others.keys() & _candidates(context, _LARGE):
         ratio, work = context.moving[name].norm / others[name], context.relative_work.get(name, 1.0)
         # An update grows with the root of the steps that made it or, at a low rate, nearly in proportion to them.
         explained = max(math.sqrt(work), work / 1.6)
-        past = context.pasts[name]
-        if ratio > explained * context.settings.outlier_factor ** (
-            2 / 3 if OUTLIER in past.flagged else 0.9 if OUTLIER in past.strikes else 1
-        ):
+        if ratio > explained * context.settings.outlier_factor:
             amount = f", from {work:.2g} times as much training" if name in context.relative_work else ""
             message = f"its update is {ratio:.3g} times the other clients' median{amount}; check its learning rate"
-            suspicions[name] = _suspicion(message, 3, context.main_layers(name, in_excess=True))
+            suspicions[name] = _suspicion(_LARGE, message, 3, context.main_layers(name, in_excess=True))
     return suspicions
 
 
@@ -89,14 +85,14 @@ def _opposed(context: RoundContext) -> dict[str, Suspicion]:
         return {}
     units = {name: now.unit for name, now in context.moving.items() if now.unit is not None}
     total, suspicions = reduce(np.add, units.values()), {}
-    for name in _starters(context):
+    for name in _candidates(context, _FLIPPED):
         rest = total - units[name]
         cosine = float(unit(rest) @ units[name])
         agreement = (float(rest @ rest) - (count - 1)) / ((count - 1) * (count - 2))  # the others' mean cosine
-        suspected = OUTLIER in context.pasts[name].strikes
+        suspected = context.pasts[name].outlier_kind == _FLIPPED
         if cosine < _OPPOSED and (suspected or agreement > _OTHERS_AGREE):
             message = f"its updates point against the other clients' (cosine {cosine:.2f}); check their sign"
-            suspicions[name] = _suspicion(message, 3)
+            suspicions[name] = _suspicion(_FLIPPED, message)
     return suspicions
 
 

@@ -49,7 +49,10 @@ def judge_client(
     clean = [rule.name for rule in judged if rule.name not in suspicions and rule.name not in findings]
 
     if OUTLIER in past.flagged and OUTLIER in clean:
-        past = replace(ClientMemory(), flagged=past.flagged, last_ratios=past.last_ratios)  # it learnt only the fault
+        past = replace(
+            ClientMemory(), flagged=past.flagged, last_ratios=past.last_ratios, omitted=past.omitted
+        )  # it learnt only the fault
+    kept_kind = past.outlier_kind if OUTLIER not in clean else None
     spoilt = any(each.spoils_baseline for each in suspicions.values()) or not findings.keys() <= suspicions.keys()
     memory = replace(
         _learn_update(context, client, past, sound=not spoilt),
@@ -57,6 +60,7 @@ def judge_client(
         strikes=strikes,
         flagged=tuple(sorted(set(past.flagged) - set(clean) | findings.keys())),
         twin=next((each.twin for each in suspicions.values() if each.twin), None),
+        outlier_kind=suspicions[OUTLIER].outlier_kind if OUTLIER in suspicions else kept_kind,
         stale_round=next((each.stale_round for each in suspicions.values() if each.stale_round is not None), None),
     )
     if WEIGHT not in suspicions:
@@ -68,7 +72,7 @@ def judge_client(
 
 def _finding(context: RoundContext, client: str, rule: str, suspicion: Suspicion) -> RoundFinding:
     layers = suspicion.layers or context.main_layers(client)
-    where = f" (mostly in {some_of(layers)})" if layers else ""
+    where = f", mostly in {some_of(layers)}" if layers else ""
     evidence, separator, advice = suspicion.message.rpartition("; ")
     message = f"{evidence}{where}; {advice}" if separator else f"{suspicion.message}{where}"
     return RoundFinding(client, rule, message, layers, suspicion.partner)

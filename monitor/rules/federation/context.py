@@ -55,9 +55,9 @@ class RoundContext:
         until, culprits = self.federation.disturbed_until, self.federation.disturbed_by
         return until is not None and self.given.number <= until and client not in culprits
 
-    def usual_cosine(self, client: str) -> float | None:
+    def usual_cosine(self, client: str, rounds: int = BASELINE_ROUNDS) -> float | None:
         past = self.pasts[client]
-        return median(past.cosines[-BASELINE_ROUNDS:]) if len(past.recent) >= BASELINE_ROUNDS and past.cosines else None
+        return median(past.cosines[-BASELINE_ROUNDS:]) if len(past.recent) >= rounds and past.cosines else None
 
     @cached_property
     def steadiness(self) -> dict[str, float]:

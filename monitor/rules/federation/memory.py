@@ -47,6 +47,8 @@ class ClientMemory(msgspec.Struct, frozen=True, omit_defaults=True):
     """The client with which it last shared an update, where the past did not show whose that was."""
     stale_round: int | None = key(name="stale_round", default=None)
     """The earlier global model that it seems to train from."""
+    outlier_kind: str | None = key(name="outlier_kind", default=None)
+    """What client_outlier suspects it of."""
     omitted: str | None = key(name="omitted", default=None)
     """The tensors that it is known to leave out, as in `UpdateProfile`. None until that is known."""
     last_ratios: tuple[float, ...] = key(name="last_ratios", default=())

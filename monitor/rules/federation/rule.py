@@ -21,6 +21,7 @@ class Suspicion:
     partner: str | None = None
     twin: str | None = None
     """The other suspect, where the past does not show who copied whom."""
+    outlier_kind: str | None = None
     stale_round: int | None = None
 
 
