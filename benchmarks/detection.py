@@ -1,30 +1,36 @@
 """How well the federation's rules name bad clients, and how often they accuse honest ones.
 
-    python benchmarks/detection.py [--seeds 101 102 103] [--json]
+    python -m benchmarks.detection [--parts generated flower screen] [--seeds 101 102 103] [--cache FOLDER] [--json]
 
-Every round is really trained, goes through `compare` for its sketches and is then judged with the default settings.
-The thresholds were tuned on seeds 1 to 3. The results are counts, so a busy machine does not change them.
+`generated` is 20 clients on generated data, `flower` is consortia of 3, 5 and 20 sites on scikit-learn's digits, and
+`screen` is the accuracy that `screen=True` saves. Every round is really trained, goes through `compare` for its
+sketches and is then judged with the default settings. The thresholds were tuned on seeds 1 to 3. The results are
+counts, so a busy machine does not change them.
 """
 
 import argparse
 import itertools
 import json
 import sys
-from collections import Counter, defaultdict
+import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import numpy as np
 
+from benchmarks.tally import Tally
 from monitor.demo.simulation import Fault, Federation, Scenario, State
-from monitor.diff.compare import ExecutionOptions, compare
-from monitor.diff.sketch import SketchSpec, Update
+from monitor.diff.compare import Comparison, ExecutionOptions, compare
+from monitor.diff.sketch import SketchSpec
 from monitor.diff.tensor import InMemory, Tensor
 from monitor.rules.federation.judge import judge_round
 from monitor.rules.federation.memory import Memory
+from monitor.rules.federation.profile import profile_update
 from monitor.rules.federation.rule_settings import FederationRuleSettings
 from monitor.rules.federation.verdict import MISMATCH, RoundFinding, RoundInput
 
+PARTS = ("generated", "flower", "screen")
 ROUNDS = 40
 ONSETS = (15, 30)
 WITHIN = 5
@@ -34,7 +40,7 @@ TARGETED = ("scale", "flip", "noise", "idle", "copy", "nan")
 SUBTLE = {"label_flip": 5, "drift": 30}
 """The faults that are only reported, and for how many of the client's rounds each is followed."""
 SETTINGS = FederationRuleSettings()
-EFFORT = ExecutionOptions(threads=1, compile_from=0)
+EXECUTION = ExecutionOptions(threads=1, compile_from=0)
 
 
 @dataclass
@@ -56,11 +62,13 @@ class Run:
         after = self.federation.advance(before, [self.fault] if self.fault else [], absent)
         old = self._tensors(before.model)
 
-        def update(flat: np.ndarray) -> Update | None:
-            return compare(old, self._tensors(flat), execution=EFFORT, sketch=SketchSpec()).update
+        def compared(flat: np.ndarray) -> Comparison:
+            return compare(old, self._tensors(flat), execution=EXECUTION, sketch=SketchSpec())
 
-        updates = {name: update(flat) for name, flat in after.sent.items() if name != unsaved}
-        given = RoundInput(after.number, updates, update(after.model))
+        clients = {name: compared(flat) for name, flat in after.sent.items() if name != unsaved}
+        updates = {name: each.update for name, each in clients.items()}
+        profiles = {name: profile_update(each.diffs, {}) for name, each in clients.items()}
+        given = RoundInput(after.number, updates, compared(after.model).update, profiles=profiles)
         verdict = judge_round(given, self.memory, SETTINGS)
         # The daemon raises this one from the diff itself, which is also why there is no sketch.
         nonfinite = [RoundFinding(name, "non_finite", "") for name, each in updates.items() if each is None]
@@ -79,26 +87,13 @@ class Run:
         }
 
 
-class Tally:
-    def __init__(self) -> None:
-        self.rows: defaultdict[tuple[str, str], Counter[str]] = defaultdict(Counter)
-
-    def add(self, table: str, row: str, hits: int, cases: int = 1) -> None:
-        self.rows[table, row].update(hits=int(hits), cases=cases)
-
-    def accusations(self, table: str, rows: list[str], run: Run) -> None:
-        """Count each honest client-round in which any finding holds for the client, new or not."""
-        bad = {None, run.fault.client if run.fault else None}
-        for given, findings in zip(run.inputs, run.findings, strict=True):
-            accused = {finding.client for finding in findings} - bad
-            for row in rows:
-                self.add(table, row, len(accused), len(given.updates.keys() - bad | accused))
-
-    def tables(self) -> dict[str, dict[str, dict[str, int]]]:
-        tables: defaultdict[str, dict[str, dict[str, int]]] = defaultdict(dict)
-        for (table, row), counts in sorted(self.rows.items()):
-            tables[table][row] = dict(counts)
-        return tables
+def count_accusations(tally: Tally, table: str, rows: list[str], run: Run) -> None:
+    """Count each honest client-round in which any finding holds for the client, new or not."""
+    bad = {None, run.fault.client if run.fault else None}
+    for given, findings in zip(run.inputs, run.findings, strict=True):
+        accused = {finding.client for finding in findings} - bad
+        for row in rows:
+            tally.add(table, row, len(accused), len(given.updates.keys() - bad | accused))
 
 
 def grid(seed: int) -> Iterator[Scenario]:
@@ -157,7 +152,7 @@ def draw_fault(kind: str, scenario: Scenario, onsets: tuple[int, int] = ONSETS) 
 def measure_targets(honest: Run, tally: Tally) -> None:
     scenario = honest.federation.scenario
     rows = facets(scenario)
-    tally.accusations("honest client-rounds accused", [*rows, "runs without a fault"], honest)
+    count_accusations(tally, "honest client-rounds accused", [*rows, "runs without a fault"], honest)
     tally.add("rounds with aggregation_mismatch", "fedavg", mismatches(honest), ROUNDS)
     for kind in TARGETED:
         run = faulty_run(honest, draw_fault(kind, scenario))
@@ -166,7 +161,7 @@ def measure_targets(honest: Run, tally: Tally) -> None:
             tally.add("named within five rounds", row, any(seen))
         if any(seen[:-1]):
             tally.add("stays named once named", "all", all(seen[seen.index(True) :]))
-        tally.accusations("honest client-rounds accused", [*rows, f"beside fault {kind}"], run)
+        count_accusations(tally, "honest client-rounds accused", [*rows, f"beside fault {kind}"], run)
         tally.add("rounds with aggregation_mismatch", "fedavg", mismatches(run), len(run.inputs))
 
 
@@ -177,11 +172,13 @@ def measure_others(honest: Run, turn: int, tally: Tally) -> None:
         if own_rounds == WITHIN or turn == 0:
             run = faulty_run(honest, draw_fault(kind, scenario), own_rounds)
             tally.add("other faults named", f"{kind}, within {own_rounds} rounds", any(named(run)))
-            tally.accusations("other runs: honest client-rounds accused", [f"beside {kind}"], run)
+            count_accusations(tally, "other runs: honest client-rounds accused", [f"beside {kind}"], run)
     for kind in TARGETED[turn::3]:
         run = faulty_run(honest, draw_fault(kind, scenario, (1, 1)), 7)
         tally.add("other faults named", f"{kind} from the start, within 7 rounds", any(named(run)))
-        tally.accusations("other runs: honest client-rounds accused", ["beside a client bad from the start"], run)
+        count_accusations(
+            tally, "other runs: honest client-rounds accused", ["beside a client bad from the start"], run
+        )
     if turn == 1:
         measure_aggregation(honest, tally)
     elif turn == 2 and scenario.noise:
@@ -197,7 +194,7 @@ def measure_aggregation(honest: Run, tally: Tally) -> None:
     for aggregation in ("fedadam", "median"):
         other = honest_run(replace(scenario, aggregation=aggregation))
         tally.add("rounds with aggregation_mismatch", aggregation, mismatches(other), ROUNDS)
-        tally.accusations("other runs: honest client-rounds accused", [aggregation], other)
+        count_accusations(tally, "other runs: honest client-rounds accused", [aggregation], other)
 
     switched = honest.branch(ONSETS[0], federation=Federation(replace(scenario, aggregation="median")))
     for _ in range(WITHIN):
@@ -214,39 +211,65 @@ def measure_aggregation(honest: Run, tally: Tally) -> None:
 
 def measure_apart(row: str, scenario: Scenario, tally: Tally, onsets: tuple[int, int] = ONSETS) -> None:
     honest = honest_run(scenario, onsets[1], onsets)
-    tally.accusations("other runs: honest client-rounds accused", [row], honest)
+    count_accusations(tally, "other runs: honest client-rounds accused", [row], honest)
     for kind in TARGETED:
         run = faulty_run(honest, draw_fault(kind, scenario, onsets))
         tally.add("other faults named", f"{row}: the six faults", any(named(run)))
-        tally.accusations("other runs: honest client-rounds accused", [row], run)
+        count_accusations(tally, "other runs: honest client-rounds accused", [row], run)
+
+
+def measure_generated(seeds: list[int], tally: Tally) -> bool:
+    for seed in seeds:
+        print(f"generated data, seed {seed}", file=sys.stderr)
+        for index, scenario in enumerate(grid(seed)):
+            honest = honest_run(scenario)
+            measure_targets(honest, tally)
+            if seed == seeds[0]:
+                measure_others(honest, index % 3, tally)
+    large = Scenario(seeds[0], 20, features=1024, hidden=1024)
+    measure_apart(f"{Federation(large).network.size:,} parameters", large, tally, (9, 10))
+    return tally.rate("named within five rounds") >= 0.95 and tally.rate("honest client-rounds accused") <= 0.001
+
+
+def measure_flower(seeds: list[int], tally: Tally, cache: Path | None) -> bool:
+    from benchmarks import consortium_detection as flower  # needs torch, Flower and scikit-learn
+
+    for seed in seeds:
+        print(f"Flower, seed {seed}", file=sys.stderr)
+        flower.measure_consortia(seed, cache, tally)
+    named = tally.rate(flower.MIDWAY_TABLE) >= 0.95 and tally.rate(flower.START_TABLE) >= 0.9
+    return named and tally.rate(flower.ACCUSED_TABLE) <= 0.001
+
+
+def measure_screens(seeds: list[int]) -> list[dict[str, object]]:
+    from benchmarks.consortium_detection import measure_screen
+
+    with tempfile.TemporaryDirectory() as folder:
+        return [row for seed in seeds for row in measure_screen(seed, Path(folder))]
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--seeds", type=int, nargs="+", default=[101, 102, 103])
+    parser.add_argument("--cache", type=Path, help="keep the Flower runs here, so that they are trained only once")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
-    tally = Tally()
-    for seed in options.seeds:
-        print(f"seed {seed}", file=sys.stderr)
-        for index, scenario in enumerate(grid(seed)):
-            honest = honest_run(scenario)
-            measure_targets(honest, tally)
-            if seed == options.seeds[0]:
-                measure_others(honest, index % 3, tally)
-    large = Scenario(options.seeds[0], 20, features=1024, hidden=1024)
-    measure_apart(f"{Federation(large).network.size:,} parameters", large, tally, (9, 10))
+    tally, met = Tally(), []
+    if "generated" in options.parts:
+        met.append(measure_generated(options.seeds, tally))
+    if "flower" in options.parts:
+        met.append(measure_flower(options.seeds, tally, options.cache))
+    screens = measure_screens(options.seeds) if "screen" in options.parts else []
+    met += [row["screened"] >= row["without the site"] - 3 for row in screens]
 
-    tables = tally.tables()
     if options.json:
-        print(json.dumps(tables, indent=2))
+        print(json.dumps(tally.tables() | ({"screen": screens} if screens else {}), indent=2))
     else:
-        for table, rows in tables.items():
-            print(f"\n{table}")
-            for row, counts in rows.items():
-                print(f"  {row:48}{counts['hits']:>7,} of {counts['cases']:<9,}{counts['hits'] / counts['cases']:8.2%}")
-    found, accused = tables["named within five rounds"]["all"], tables["honest client-rounds accused"]["all"]
-    return 0 if found["hits"] >= 0.95 * found["cases"] and accused["hits"] <= 0.005 * accused["cases"] else 1
+        tally.show()
+        for row in screens:
+            print(", ".join(f"{name} {value}" for name, value in row.items()))
+    return 0 if all(met) else 1
 
 
 if __name__ == "__main__":
