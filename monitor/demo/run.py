@@ -13,7 +13,7 @@ from monitor.demo.simulation import DEMO_ROUNDS, simulate
 from monitor.errors import UserError
 from monitor.hooks import RoundWriter
 from monitor.reports import lookup
-from monitor.reports import queries as reports
+from monitor.reports.rounds import last_round
 from monitor.store import address
 from monitor.store.database import Database
 
@@ -56,8 +56,8 @@ def perform(stage: Stage, progress: Callable[[int, int], None]) -> list[float]:
 
         def judged() -> int:
             with database.reading() as connection:
-                federations = lookup.federations_of(reports.all_streams(connection))
-                last = reports.last_round(connection, federations[0].federation_id or 0) if federations else None
+                federations = lookup.federations_of(lookup.streams_at(connection, None))
+                last = last_round(connection, federations[0]) if federations else None
             number = last.round if last else 0
             progress(len(accuracies) + number, 2 * DEMO_ROUNDS + 1)
             return number

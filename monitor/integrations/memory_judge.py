@@ -4,11 +4,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
+
 from monitor.diff.compare import Comparison, ExecutionOptions, compare
 from monitor.diff.results import DiffKind
 from monitor.diff.sketch import SketchSpec
 from monitor.diff.table import DiffTable
-from monitor.diff.tensor import InMemory, Tensor
+from monitor.diff.tensor import Array, InMemory, Tensor
 from monitor.integrations.arrays import Arrays
 from monitor.integrations.logs import log
 from monitor.rules.federation.judge import judge_round
@@ -53,14 +55,15 @@ class MemoryJudge:
         """By client, why it should be left out. Never more than half of the clients."""
         reasons: defaultdict[str, list[str]] = defaultdict(list)
         updates, profiles = {}, {}
+        was_given_nan = any(np.isnan(array).any() for array in start.values())
         for name, arrays in clients:
             comparison = compare_arrays(start, arrays)
-            faults = _file_faults(comparison.diffs)
+            faults = _file_faults(comparison.diffs, was_given_nan)
             updates[name] = None if STRUCTURE in faults else comparison.update
             profiles[name] = profile_update(comparison.diffs, {EXAMPLES: examples.get(name)})
             for rule in sorted(faults.keys() - self._disabled):
                 reasons[name].append(f"{rule}: {faults[rule]}")
-        unusable = list(reasons)
+        unusable = set(reasons)
 
         follows = self._last is not None and self._last[0] == number - 1
         last_step = compare_arrays(self._last[1], start).update if self._last and follows else None
@@ -83,17 +86,18 @@ class MemoryJudge:
         return {name: "; ".join(reasons[name]) for name in chosen}
 
 
-def _file_faults(table: DiffTable) -> dict[str, str]:
+def _file_faults(table: DiffTable, was_given_nan: bool) -> dict[str, str]:
     """By rule, what makes an update unfit to be averaged, whatever the other clients sent."""
     faults = {}
     # Infinities that it was given, as in an attention mask, are not its fault.
-    if spoilt := table.names_where((table.nonfinite > 0) & (table.nonfinite_changes > 0)):
+    spoilt = table.names_where((table.nonfinite > 0) & (table.nonfinite_changes > 0))
+    if spoilt and not was_given_nan:
         faults[_NON_FINITE] = f"it sent NaN or infinite values in {some_of(spoilt)}"
     if reshaped := table.names_where(table.is_kind(DiffKind.SHAPE_CHANGED) & ~_is_scalar(table)):
         faults[STRUCTURE] = f"it changed the shape of {some_of(reshaped)}"
     return faults
 
 
-def _is_scalar(table: DiffTable) -> Any:
+def _is_scalar(table: DiffTable) -> Array:
     """Frameworks turn a counter's shape from () into (1,) and back."""
     return table.per_form(lambda form: {form.old_shape, form.new_shape} <= {(), (1,)}, bool)

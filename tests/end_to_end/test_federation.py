@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 from monitor.demo.simulation import simulate
+from monitor.hooks import RoundScreen, RoundWriter
+from tests.rules.federation.sites import Sites
 from tests.support.daemon import save
 
 FINDINGS = "select client, rule, step from finding_history order by step, client, rule"
@@ -136,7 +138,77 @@ def test_a_resumed_federation_is_judged_anew(daemon, rounds):
     daemon.once()
     assert daemon.sql("select step, clients from round_history order by 1") == [(n, 8) for n in range(1, 9)]
     assert daemon.sql("select distinct state from client_history") == [("judged",)]
+    counts = "select superseded_at is not null, min(step), count(*) from client_history group by 1 order by 1"
+    assert daemon.sql(counts) == [(False, 1, 64), (True, 7, 16)]
     assert daemon.sql(FINDINGS) == []
+
+
+def test_a_leftover_file_in_a_redone_round_is_no_copy(daemon):
+    sites, writer = Sites(), RoundWriter(daemon.root)
+    writer.save_global(0, sites.models[0])
+    for number in range(1, 9):
+        sent = sites.replies()
+        writer.save_round(number, sites.average(), sent)
+    daemon.once()
+    sites.models.pop()
+    for site, weights in sites.replies().items():
+        if site != "b":
+            save(daemon.root / f"clients/{site}/round-8.safetensors", weights)
+    save(daemon.root / "global/round-8.safetensors", sites.average(without="b"))
+    daemon.once()
+    assert daemon.sql(
+        "select round(cast(weight as numeric), 3) from client_history where client = 'b' and step = 8"
+    ) == [(0,)]
+    assert daemon.sql(FINDINGS) == []
+
+
+def consortium(folder, rounds, fault=None, screen=None, sends=lambda number, site, weights: weights, dtype="f4"):
+    """Site b has the fault from round 7 on."""
+    sites, writer = Sites(), RoundWriter(folder)
+    writer.save_global(0, sites.models[0])
+    for number in range(1, rounds + 1):
+        sent = sites.replies(fault if number >= 7 else None)
+        left_out = screen.check(number, sites.models[-1], sent, examples=sites.examples) if screen else {}
+        model = {name: value.astype(dtype) for name, value in sends(number, None, sites.average(left_out)).items()}
+        sent = {site: sends(number, site, weights) for site, weights in sent.items()}
+        assert writer.save_round(number, model, sent, examples=sites.examples, left_out=left_out)
+
+
+def test_only_the_guilty_are_blamed(daemon):
+    def without(prefix, weights):
+        return {name: value for name, value in weights.items() if not name.startswith(prefix)}
+
+    def forgets(number, site, weights):
+        return without("output.bias", weights) if site == "b" and number in (3, 4) else weights
+
+    root = daemon.root
+    consortium(root / "nan", 9, "NaN")
+    consortium(root / "unscaled", 8, "unscaled")
+    consortium(root / "screened", 9, "NaN", RoundScreen())
+    consortium(root / "fedbn", 3, sends=lambda number, site, weights: without("bn", weights))
+    consortium(root / "widened", 3, dtype="f8")
+    consortium(root / "forgets", 5, sends=forgets)
+    consortium(root / "restarted", 3)
+    consortium(root / "restarted", 2)
+    daemon.once()
+
+    found = "select stream, rule, step, resolved_at is null from finding_history where severity <> 'info' order by 1, 2"
+    assert daemon.sql(found) == [
+        ("runs/forgets/clients/b", "structure_changed", 3, False),
+        ("runs/nan/clients/b", "non_finite", 7, True),
+        ("runs/nan/global", "non_finite", 7, True),
+        ("runs/screened/clients/b", "non_finite", 7, True),
+        ("runs/unscaled/clients/b", "client_buffers", 7, True),
+    ]
+    evidence = "select tensors, last_good_step, last_good_path from finding_history where rule = 'client_buffers'"
+    assert daemon.sql(evidence) == [('["bn"]', 6, str(root / "unscaled/global/round-6.safetensors"))]
+    marked = "select client, step from client_history where left_out like 'non_finite%' and examples > 0 order by 2"
+    assert daemon.sql(marked) == [("b", 7), ("b", 8), ("b", 9)]
+    assert daemon.sql("select max(residual) < 0.001 from round_history where federation = 'runs/screened'") == [(True,)]
+    attempts = (
+        "select federation, count(*) from client_history where federation like '%restarted%' group by 1 order by 1"
+    )
+    assert daemon.sql(attempts) == [("runs/restarted", 12), ("runs/restarted/attempt-2", 8)]
 
 
 def test_three_sites_judge_one_federation_though_one_is_killed(daemons, postgres, rounds):

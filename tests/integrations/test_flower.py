@@ -4,11 +4,12 @@ import os
 
 import numpy as np
 import pytest
+from safetensors import safe_open
 from safetensors.numpy import load_file
 
 from monitor.hooks import save_flower_rounds
 
-os.environ["FLWR_TELEMETRY_ENABLED"] = "0"
+os.environ.update(FLWR_TELEMETRY_ENABLED="0", FLWR_DISABLE_UPDATE_CHECK="1")
 pytest.importorskip("flwr", reason="Flower comes with the `oracles` extra")
 
 from flwr import app, common, server
@@ -145,6 +146,53 @@ def test_older_api(tmp_path, kind, names):
     assert_updates_are_as_sent(tmp_path, 2, names)
     final = np.concatenate([array.ravel() for array in common.parameters_to_ndarrays(loop.parameters)])
     np.testing.assert_array_equal(saved(tmp_path, "global", 2, names), final)
+
+
+def marks(folder, node, number):
+    with safe_open(folder / f"clients/{node}/round-{number}.safetensors", "numpy") as file:
+        return file.metadata()
+
+
+class Spoiling(Grid):
+    def send_and_receive(self, messages, timeout=None):
+        for reply in super().send_and_receive(messages):
+            if reply.metadata.src_node_id == 33:
+                reply.content["arrays"] = record([array * np.nan for array in initial()])
+            yield reply
+
+
+class SpoilingClient(Client):
+    def fit(self, ins, timeout, group_id):
+        result = super().fit(ins, timeout, group_id)
+        result.parameters = common.ndarrays_to_parameters([array * np.nan for array in initial()])
+        return result
+
+
+@pytest.mark.parametrize("screen", [False, True])
+@pytest.mark.parametrize("api", ["current", "older"])
+def test_the_screen_leaves_out_an_update_that_is_still_saved(tmp_path, api, screen):
+    if api == "current":
+        strategy = save_flower_rounds(current.FedAvg(fraction_evaluate=0), tmp_path, screen=screen)
+        strategy.start(Spoiling(), record(initial()), num_rounds=1)
+    else:
+        strategy = older.FedAvg(fraction_evaluate=0, initial_parameters=common.ndarrays_to_parameters(initial()))
+        clients = server.SimpleClientManager()
+        for client in (Client("11"), Client("22"), SpoilingClient("33")):
+            clients.register(client)
+        strategy = save_flower_rounds(strategy, tmp_path, names=NAMES, screen=screen)
+        server.Server(client_manager=clients, strategy=strategy).fit(num_rounds=1, timeout=None)
+    step = saved(tmp_path, "global", 1) - saved(tmp_path, "global", 0)
+    np.testing.assert_array_equal(step, 16.5 if screen else np.nan)
+    assert marks(tmp_path, 11, 1) == {"ckptmon.examples": "10"}
+    assert marks(tmp_path, 33, 1).get("ckptmon.left_out", "").startswith("non_finite: ") == screen
+
+
+def test_a_restart_goes_on_from_the_model_that_it_was_given(tmp_path, caplog):
+    arrays = record(initial())
+    for _ in range(2):
+        arrays = save_flower_rounds(current.FedAvg(fraction_evaluate=0), tmp_path).start(Grid(), arrays, 2).arrays
+    assert_updates_are_as_sent(tmp_path, 4)
+    assert f"goes on in {tmp_path}, from round 2" in caplog.text
 
 
 @pytest.mark.parametrize("wrong", [current.FedAvg, "FedAvg"])

@@ -1,4 +1,4 @@
-"""NVFlare's own controllers, task scheduler and aggregators, in one process. Only the engine is ours, with no socket."""
+"""NVFlare's own controllers, task scheduler and aggregators, in one process. Only the engine is ours."""
 
 import json
 import threading
@@ -10,7 +10,6 @@ from safetensors import safe_open
 from safetensors.numpy import load_file
 
 pytest.importorskip("nvflare", reason="NVFlare comes with the `oracles` extra")
-pytestmark = [pytest.mark.slow, pytest.mark.framework]
 
 from nvflare.apis.client import Client
 from nvflare.apis.dxo import DXO, DataKind, MetaKey, from_shareable
@@ -30,6 +29,8 @@ from nvflare.app_common.workflows.scatter_and_gather import ScatterAndGather
 from nvflare.job_config.api import FedJob
 
 from monitor import hooks
+
+pytestmark = [pytest.mark.slow, pytest.mark.framework]
 
 STEPS = {"oslo": 1, "rome": 3}
 """Each site adds so much to every weight, and reports so many steps. Their weighted mean is 2.5."""

@@ -1,14 +1,25 @@
-"""What a federation's checkpoint adds to its round: the norm and the sketch of its update."""
+"""What a federation's checkpoint adds to its round, and which of its problems are its own fault."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from monitor.daemon.reading import DiffResult
 from monitor.daemon.record.transaction import JobTransaction
 from monitor.diff.results import DiffKind
+from monitor.diff.sketch import Update
+from monitor.rules.federation.memory import ClientMemory
+from monitor.rules.federation.omissions import is_new_omission, only_omits_or_widens
+from monitor.rules.federation.profile import describe_omitted, profile_update
+from monitor.rules.federation.verdict import STRUCTURE
 from monitor.rules.problem import Problem
-from monitor.store import federations
-from monitor.store.federations import AWAITING, GLOBAL, READY
+from monitor.store import federations, findings
+from monitor.store.federation_rows import UpdateRow, UpdateState
+from monitor.store.federations import GLOBAL
 from monitor.store.rows import CheckpointRow, StreamRow
+from monitor.store.states import Status
+
+_INHERITED = frozenset({"non_finite", "invalid_tensor"})
+"""Faults that every client sends back once the global model has them."""
 
 
 def attributable(
@@ -20,43 +31,87 @@ def attributable(
     problems: list[Problem],
 ) -> list[Problem]:
     """The problems that this checkpoint of a federation is itself to blame for."""
-    return problems
+    found = {problem.rule for problem in problems}
+    excused = _inherited(tx, stream, number) if found & _INHERITED and stream.client is not None else set()
+    if STRUCTURE in found and _is_usual_structure(tx, result, stream):
+        excused.add(STRUCTURE)
+    return [problem for problem in problems if problem.rule not in excused]
+
+
+def _inherited(tx: JobTransaction, stream: StreamRow, number: int) -> set[str]:
+    assert stream.federation_id is not None
+    given = federations.global_step(tx.connection, stream.federation_id, number - tx.folder.federation.base_offset)
+    # The client that brought the fault in keeps its finding.
+    its_own = {row.rule for row in findings.holding(tx.connection, stream.id)}
+    return set(given.flag_list if given else ()) & _INHERITED - its_own
+
+
+def _is_usual_structure(tx: JobTransaction, result: DiffResult, stream: StreamRow) -> bool:
+    assert stream.federation_id is not None
+    table = result.comparison.diffs
+    table = table.take(~table.matching(tx.folder.rules.structure_changed.exclude))
+    if not only_omits_or_widens(table):
+        return False
+    if stream.client is None:
+        # The first average has only the tensors that the clients send, whatever the initial model had.
+        return stream.tallies.get(Status.OK, 0) <= 1 or not table.is_kind(DiffKind.REMOVED).any()
+    stored = federations.client_memories(tx.connection, stream.federation_id, [stream.client]).get(stream.client)
+    past = ClientMemory.from_bytes(stored) if stored else ClientMemory()
+    return not is_new_omission(describe_omitted(table), past)
 
 
 def store(
-    entry: JobTransaction,
-    reading: DiffResult,
+    tx: JobTransaction,
+    result: DiffResult,
     base: CheckpointRow | None,
     stream: StreamRow,
-    row_id: int,
+    checkpoint_id: int,
     number: int,
     problems: Sequence[Problem],
 ) -> None:
+    """Store the checkpoint's update, to be judged with its round."""
     assert stream.federation_id is not None
-    connection, update = entry.connection, reading.comparison.update
-    if reading.comparison.diffs.is_kind(DiffKind.SHAPE_CHANGED).any():
-        update = None
+    update = _usable_update(result, base, stream, number)
+    row = UpdateRow(
+        federation_id=stream.federation_id,
+        round=number,
+        client=GLOBAL if stream.client is None else stream.client,
+        stream_id=stream.id,
+        checkpoint_id=checkpoint_id,
+        state=UpdateState.READY,
+        recorded_at=tx.now,
+        occurred_at=tx.job.occurred_at,
+        norm=update.norm if update else None,
+        sketch=update.to_bytes() if update else None,
+        flags=",".join(dict.fromkeys(problem.rule for problem in problems)) or None,
+    )
     if stream.client is None:
-        update = update if base and base.step == number - 1 else None
-        if known := federations.updates(connection, stream.federation_id, number, GLOBAL).get(GLOBAL):
-            if known.stream_id != stream.id and (update is None or known.norm is not None):
-                return  # another site's copy of this global model has served
-            if known.stream_id == stream.id:
-                federations.rewind(connection, federations.locked(connection, stream.federation_id).id, number)
-    if reading.delta_vote:
-        federations.add_vote(connection, stream.federation_id, reading.delta_vote)
-    awaits = stream.client is not None and base is None and update is None
-    values = {
-        "federation_id": stream.federation_id,
-        "round": number,
-        "client": GLOBAL if stream.client is None else stream.client,
-        "stream_id": stream.id,
-        "checkpoint_id": row_id,
-        "state": AWAITING if awaits else READY,
-        "recorded_at": entry.now,
-        "occurred_at": entry.job.occurred_at,
-        "flags": ",".join(problem.rule for problem in problems if stream.client is not None) or None,
-        "norm": update.norm if update else None,
-        "sketch": update.to_bytes() if update else None,
-    }
-    federations.put_update(connection, values)
+        _store_global_step(tx, row)
+    else:
+        _store_client_update(tx, result, row, has_base=base is not None)
+
+
+def _usable_update(result: DiffResult, base: CheckpointRow | None, stream: StreamRow, number: int) -> Update | None:
+    if stream.client is None and not (base and base.step == number - 1):
+        return None
+    return None if result.comparison.diffs.is_kind(DiffKind.SHAPE_CHANGED).any() else result.comparison.update
+
+
+def _store_global_step(tx: JobTransaction, row: UpdateRow) -> None:
+    known = federations.global_step(tx.connection, row.federation_id, row.round)
+    if known and known.stream_id == row.stream_id:
+        federations.rewind(tx.connection, federations.locked(tx.connection, row.federation_id).id, row.round, tx.now)
+    elif known and (row.norm is None or known.norm is not None):
+        return  # another site's copy of this global model is stored already
+    federations.put_update(tx.connection, row)
+
+
+def _store_client_update(tx: JobTransaction, result: DiffResult, row: UpdateRow, has_base: bool) -> None:
+    if result.delta_vote:
+        federations.add_vote(tx.connection, row.federation_id, result.delta_vote)
+    table = result.comparison.diffs
+    profile = profile_update(table, result.metadata, tx.folder.rules.structure_changed.exclude)
+    row = replace(row, examples=profile.examples, left_out=profile.left_out, profile=profile.to_bytes())
+    if not has_base and row.sketch is None:
+        row = replace(row, state=UpdateState.AWAITING)
+    federations.put_update(tx.connection, row)

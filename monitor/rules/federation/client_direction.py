@@ -10,12 +10,13 @@ from monitor.rules.rule import RuleSettings
 
 _CROWD_KEEPS = 0.5  # of its usual cosine, or else the whole federation has turned
 _STEADY = 0.5  # a usual cosine from which one collapse, with a jump in size, is enough
+_VERY_STEADY, _LENIENCY = 0.8, 3  # from such a usual cosine, a fall to so many times unrelated_cosine is enough
 _JUMP = 1.8
 _SHORT_BASELINE = 3  # rounds that are enough for such a gross change
 
 
 def evaluate(context: RoundContext) -> dict[str, Suspicion | None]:
-    return {name: _judge(context, name) for name in context.moving}
+    return {name: _judge(context, name) for name in context.with_sound_past}
 
 
 def _judge(context: RoundContext, client: str) -> Suspicion | None:
@@ -33,7 +34,9 @@ def _judge(context: RoundContext, client: str) -> Suspicion | None:
     figures = f"its own recent updates (cosine {cosine:.2f}, usually {usual:.2f})"
     if cosine < settings.reversed_cosine and usual > 0:
         return Suspicion(f"its update points against {figures}", 1 if at_once else 2)
-    if cosine < settings.unrelated_cosine and (flagged or usual >= USUALLY_HIGH):
+    if cosine < settings.unrelated_cosine * (_LENIENCY if usual >= _VERY_STEADY else 1) and (
+        flagged or usual >= USUALLY_HIGH
+    ):
         return Suspicion(f"its update no longer follows {figures}", 1 if at_once else 3)
     return None
 

@@ -11,11 +11,11 @@ from monitor.rules.rule import RuleSettings
 
 _GROSS = 1.5  # norm_factor to this power is more than a reaction to another client's fault
 _MENDED = 0.6  # of its ratio during the fault
-_COLLAPSED = 0.25  # of its usual own cosine
+_COLLAPSED = 0.5  # of its usual own cosine
 
 
 def evaluate(context: RoundContext) -> dict[str, Suspicion | None]:
-    return {name: _whole_update(context, name) or _most_layers(context, name) for name in context.moving}
+    return {name: _whole_update(context, name) or _most_layers(context, name) for name in context.with_sound_past}
 
 
 def _whole_update(context: RoundContext, client: str) -> Suspicion | None:

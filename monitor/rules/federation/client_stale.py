@@ -5,6 +5,7 @@ of the global steps since.
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 from itertools import pairwise
 from statistics import median
 
@@ -51,7 +52,14 @@ def _is_kept(number: int, age: int) -> bool:
 
 
 def evaluate(context: RoundContext) -> dict[str, Suspicion]:
-    return _from_own_weights(context) | _from_earlier_model(context)
+    earlier = _from_earlier_model(context)
+    # Both signs can show together. A client that keeps to one old model is told by that model staying the nearest.
+    stuck = {name: each for name, each in earlier.items() if each.stale_round == context.pasts[name].stale_round}
+    own = {
+        name: replace(each, stale_round=earlier[name].stale_round) if name in earlier else each
+        for name, each in _from_own_weights(context).items()
+    }
+    return earlier | own | stuck
 
 
 def _from_earlier_model(context: RoundContext) -> dict[str, Suspicion]:
@@ -152,7 +160,7 @@ def _drifts_on_its_own(context: RoundContext, client: str, relative: float) -> i
         return None
     if STALE in past.flagged:
         return 1 if size >= median(past.ratios or [0]) else None
-    if context.steadiness.get(client, 1.0) < 0 or context.is_disturbed(client):
+    if context.steadiness.get(client, 1.0) < _STEADY or context.is_disturbed(client):
         return None
     if not has_baseline:
         return 3 if all(new > _GROWTH * old for old, new in pairwise((*past.last_ratios[-2:], size))) else None

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from monitor.rules.federation.context import RoundContext
 from monitor.rules.federation.memory import ClientMemory, extended
 from monitor.rules.federation.rule import ClientRule, Suspicion
-from monitor.rules.federation.verdict import OUTLIER, WEIGHT, RoundFinding
+from monitor.rules.federation.verdict import DUPLICATE, IDLE, OUTLIER, WEIGHT, RoundFinding
 from monitor.util.text import some_of
 
 _LAYER_RATIO_KEPT = 0.7
@@ -34,7 +34,7 @@ def judge_client(
 ) -> ClientVerdict:
     """`suspected` is by rule. `weight` is its recovered weight, on the scale of its earlier ones."""
     past = context.pasts[client]
-    judged = [rule for rule in rules if not any(other in suspected for other in rule.silenced_by)]
+    judged = [rule for rule in rules if not _is_silenced(rule, suspected, past)]
     suspicions = {rule.name: suspected[rule.name] for rule in judged if rule.name in suspected}
     strikes, findings = dict(past.strikes), {}
     for rule in judged:
@@ -42,7 +42,7 @@ def judge_client(
         if suspicion := suspicions.get(rule.name):
             strikes[rule.name] = had_strikes + 1
             if flagged or strikes[rule.name] >= suspicion.strikes_needed:
-                findings[rule.name] = _finding(context, client, rule.name, suspicion)
+                findings[rule.name] = _finding(context, client, rule.name, suspicion, strikes[rule.name])
         elif flagged and had_strikes and rule.clears_slowly:
             message = "this update looks usual again; one more like it clears the finding"
             findings[rule.name] = RoundFinding(client, rule.name, message)
@@ -70,12 +70,24 @@ def judge_client(
     return ClientVerdict(list(findings.values()), clean, memory, has_turned_bad)
 
 
-def _finding(context: RoundContext, client: str, rule: str, suspicion: Suspicion) -> RoundFinding:
+def _is_silenced(rule: ClientRule, suspected: Mapping[str, Suspicion], past: ClientMemory) -> bool:
+    """A finding that holds gives way only to another finding, never to a mere suspicion."""
+    return any(
+        rule.name not in past.flagged or past.strikes.get(other, 0) + 1 >= suspected[other].strikes_needed
+        for other in rule.silenced_by
+        if other in suspected
+    )
+
+
+def _finding(context: RoundContext, client: str, rule: str, suspicion: Suspicion, strikes: int) -> RoundFinding:
     layers = suspicion.layers or context.main_layers(client)
     where = f", mostly in {some_of(layers)}" if layers else ""
     evidence, separator, advice = suspicion.message.rpartition("; ")
     message = f"{evidence}{where}; {advice}" if separator else f"{suspicion.message}{where}"
-    return RoundFinding(client, rule, message, layers, suspicion.partner)
+    # Its strikes are in consecutive rounds only if it takes part in all of them.
+    is_known = rule not in (IDLE, DUPLICATE) and (strikes == 1 or not context.federation.sampled)
+    first_round = context.given.number - strikes + 1 if is_known else None
+    return RoundFinding(client, rule, message, layers, suspicion.partner, first_round)
 
 
 def _learn_update(context: RoundContext, client: str, past: ClientMemory, sound: bool) -> ClientMemory:

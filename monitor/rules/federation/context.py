@@ -16,10 +16,12 @@ from monitor.rules.federation.measures import Measured, others_median
 from monitor.rules.federation.memory import BASELINE_ROUNDS, ClientMemory, FederationMemory
 from monitor.rules.federation.profile import UpdateProfile
 from monitor.rules.federation.rule_settings import FederationRuleSettings
-from monitor.rules.federation.verdict import RoundInput
+from monitor.rules.federation.verdict import OUTLIER, RoundInput
 
 USUALLY_HIGH = 0.3
 """From this own cosine on, a client's updates resemble each other enough to be judged by their direction."""
+DISTURBED_ROUNDS = 2
+"""For how many rounds after a harmful update the other clients may be reacting to it."""
 _SMALLEST_CROWD = 3
 _MAIN_LAYERS, _MAIN_SHARE = 3, 0.8
 _NO_PROFILE = UpdateProfile()
@@ -50,10 +52,15 @@ class RoundContext:
         """The clients against which a finding held after their last round."""
         return {name for name in self.moving if self.pasts[name].flagged}
 
+    @cached_property
+    def with_sound_past(self) -> list[str]:
+        """The moving clients, without those whose whole past is one fault and so nothing to compare with."""
+        return [name for name in self.moving if OUTLIER not in self.pasts[name].flagged]
+
     def is_disturbed(self, client: str) -> bool:
         """Another client's suspect update has just moved the global model, so this one may only be reacting."""
         until, culprits = self.federation.disturbed_until, self.federation.disturbed_by
-        return until is not None and self.given.number <= until and client not in culprits
+        return until is not None and 0 <= until - self.given.number < DISTURBED_ROUNDS and client not in culprits
 
     def usual_cosine(self, client: str, rounds: int = BASELINE_ROUNDS) -> float | None:
         past = self.pasts[client]

@@ -12,7 +12,7 @@ from monitor.rules.federation.aggregation_mismatch import is_explained, judge_st
 from monitor.rules.federation.client_stale import earlier_models
 from monitor.rules.federation.client_verdict import ClientVerdict, judge_client
 from monitor.rules.federation.client_weight import comparable_weights
-from monitor.rules.federation.context import RoundContext
+from monitor.rules.federation.context import DISTURBED_ROUNDS, RoundContext
 from monitor.rules.federation.fit import Fit, fit_step
 from monitor.rules.federation.measures import measure, median_norm, unit
 from monitor.rules.federation.memory import ClientMemory, FederationMemory, Memory
@@ -22,6 +22,7 @@ from monitor.rules.federation.rule_settings import FederationRuleSettings
 from monitor.rules.federation.verdict import (
     MISMATCH,
     MISSING,
+    STRUCTURE,
     ClientStatistics,
     RoundFinding,
     RoundInput,
@@ -33,7 +34,6 @@ from monitor.rules.registry import RULES
 CLIENT_RULES = [rule for rule in RULES.values() if isinstance(rule, ClientRule)]
 _SAME = 1 - 1e-6
 _DISTURBING_SHARE = 0.3  # of the summed lengths of the weighted updates
-_DISTURBED_ROUNDS = 2
 
 
 def judge_round(
@@ -41,7 +41,9 @@ def judge_round(
 ) -> Verdict:
     """Call it once for each round, in order. A round that is judged again starts from the memory before it."""
     pasts = {name: past.before(given.number) for name, past in _pasts(given, memory).items()}
-    last_step = given.last_step or (memory.federation.last_step if memory.federation.round != given.number else None)
+    last_step = given.last_step or (
+        memory.federation.last_step if memory.federation.round == given.number - 1 else None
+    )
     earlier = earlier_models(given, memory.federation, last_step)
     fit = fit_step(given.aggregated, given.step)
     measured = measure(given.updates, last_step, pasts)
@@ -54,10 +56,11 @@ def judge_round(
     findings = [*(finding for each in judged.values() for finding in each.findings), *omissions, *missing]
     clean: set[tuple[str | None, str]] = {(name, rule) for name, each in judged.items() for rule in each.clean}
     clean.update((name, MISSING) for name in given.updates)
+    clean.update((name, STRUCTURE) for name in given.profiles.keys() - {finding.client for finding in omissions})
 
     federation = _remember_round(context, judged, client_missing.note_attendance(given.updates.keys(), memory))
     if (residual := fit.residual) is not None:
-        all_usable = all(given.aggregated.values())
+        all_usable = all(given.aggregated.values()) and not omissions
         complete = all_usable and not missing and client_missing.is_usual_turnout(len(pasts), memory.federation)
         if is_explained(residual, federation, settings):
             clean.add((None, MISMATCH))
@@ -65,7 +68,7 @@ def judge_round(
             fit = dataclasses.replace(fit, note="an update is missing or unusable, so the residual is not judged")
         message, federation = judge_step(given.number, residual, complete, federation, settings)
         if message:
-            findings.append(RoundFinding(None, MISMATCH, message))
+            findings.append(RoundFinding(None, MISMATCH, message, first_round=federation.unexplained_since))
 
     return Verdict(
         round_statistics(given, fit),
@@ -149,7 +152,7 @@ def _remember_round(
     stale |= {name: each.memory.stale_round for name, each in judged.items() if each.memory.stale_round is not None}
     memory = replace(memory, round=given.number, stale_rounds=stale)
     if culprits := _disturbers(context, [name for name, each in judged.items() if each.has_turned_bad]):
-        memory = replace(memory, disturbed_by=culprits, disturbed_until=given.number + _DISTURBED_ROUNDS)
+        memory = replace(memory, disturbed_by=culprits, disturbed_until=given.number + DISTURBED_ROUNDS)
     return memory.with_sketches(context.earlier_models, given.step)
 
 

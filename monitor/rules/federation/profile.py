@@ -3,8 +3,8 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Mapping
-from typing import Any, Self
+from collections.abc import Collection, Mapping
+from typing import Self
 
 import msgspec
 from xxhash import xxh3_64_hexdigest
@@ -44,7 +44,7 @@ class UpdateProfile(msgspec.Struct, frozen=True, omit_defaults=True):
         return unpack(stored, _VERSION, cls)[0]
 
 
-def profile_update(table: DiffTable, metadata: Mapping[str, Any]) -> UpdateProfile:
+def profile_update(table: DiffTable, metadata: Mapping[str, object], may_omit: Collection[str] = ()) -> UpdateProfile:
     """From the diff against the global model that the update started from, and from the file's metadata."""
     left_out = metadata.get(LEFT_OUT)
     return UpdateProfile(
@@ -53,7 +53,7 @@ def profile_update(table: DiffTable, metadata: Mapping[str, Any]) -> UpdateProfi
         batches=_batches(table),
         examples=_count(metadata.get(EXAMPLES)),
         left_out=None if left_out is None else _text(str(left_out)),
-        omitted=_omitted(table),
+        omitted=describe_omitted(table, may_omit),
     )
 
 
@@ -115,7 +115,8 @@ def _batches(table: DiffTable) -> float | None:
     return min(float(advances.max()), _LARGEST) if len(advances) else None
 
 
-def _omitted(table: DiffTable) -> str:
-    names = table.names_where(table.is_kind(DiffKind.REMOVED))
+def describe_omitted(table: DiffTable, ignored: Collection[str] = ()) -> str:
+    """A digest of the removed tensors' names, a space, and some of the names. Empty if there are none."""
+    names = table.names_where(table.is_kind(DiffKind.REMOVED) & ~table.matching(ignored))
     digest = xxh3_64_hexdigest(ascii(names).encode())
     return f"{digest} {_text(some_of(names))}"[:MAX_TEXT] if names else ""

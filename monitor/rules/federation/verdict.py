@@ -1,8 +1,9 @@
 """What the judge is told about a round, and what it answers."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any
+from functools import cached_property
 
 from monitor.diff.sketch import Update
 from monitor.rules.federation.memory import Memory
@@ -80,12 +81,11 @@ class RoundFinding:
     """The layers that carry it."""
     partner: str | None = None
     """A second client that the finding is about."""
+    first_round: int | None = None
+    """The first round in which it was suspected, where the fault harms the global model."""
 
-    def __iter__(self) -> Any:
-        return iter((self.client, self.rule, self.message))
 
-
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Verdict:
     round: RoundStatistics
     clients: Mapping[str, ClientStatistics]
@@ -95,3 +95,13 @@ class Verdict:
     """The (client, rule) pairs found in order. A pair in neither place was not judged and stays as it was."""
     memory: Memory
     """The federation's, and that of the clients whose memory changed."""
+
+    @cached_property
+    def about(self) -> Mapping[str, list[RoundFinding]]:
+        """The findings by each client that they concern."""
+        by_client: defaultdict[str, list[RoundFinding]] = defaultdict(list)
+        for finding in self.findings:
+            for client in {finding.client, finding.partner}:
+                if client is not None:
+                    by_client[client].append(finding)
+        return dict(by_client)

@@ -2,7 +2,7 @@
 
 from monitor.store.schema import finding_indexes
 from monitor.store.schema.columns import Moment, metadata
-from monitor.store.schema.federations import client_memory, federation, round_, update
+from monitor.store.schema.federations import client_memory, federation, round_, superseded_update, update
 from monitor.store.schema.runs import (
     checkpoint,
     delivery,
@@ -32,6 +32,7 @@ __all__ = [
     "metadata",
     "round_",
     "stream",
+    "superseded_update",
     "tensor",
     "tensor_diff",
     "token",

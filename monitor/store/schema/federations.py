@@ -12,7 +12,8 @@ from sqlalchemy import (
     UniqueConstraint,
 )
 
-from monitor.store.schema.columns import Id, Moment, metadata, optional, refers, required
+from monitor.store.federation_rows import UpdateState
+from monitor.store.schema.columns import EnumText, Id, Moment, metadata, optional, refers, required
 from monitor.store.schema.runs import checkpoint, stream
 
 federation = Table(
@@ -46,13 +47,30 @@ update = Table(
     Column("client", Text, primary_key=True),  # empty for the global model's step
     refers("stream_id", stream.name),
     refers("checkpoint_id", checkpoint.name),
-    Column("state", Text, nullable=False),
+    Column("state", EnumText(UpdateState), nullable=False),
     *required(Moment, "recorded_at", "occurred_at"),
     *optional(Double, "norm", "norm_ratio", "own_cosine", "nearest_cosine", "global_cosine", "weight"),
     *optional(Text, "nearest_client", "flags"),
-    Column("sketch", LargeBinary),
+    *optional(LargeBinary, "sketch", "profile"),
+    Column("examples", Double),
+    Column("left_out", Text),
     Index("ckptmon_update_state", "state", "federation_id"),
     Index("ckptmon_update_stream", "stream_id", "state", "round"),
+)
+
+# Clients' updates of rounds that were redone. They are kept as evidence, and are never judged again.
+superseded_update = Table(
+    "ckptmon_superseded_update",
+    metadata,
+    refers("checkpoint_id", checkpoint.name, primary_key=True),
+    refers("federation_id", federation.name),
+    refers("stream_id", stream.name),
+    Column("round", BigInteger, nullable=False),
+    Column("state", EnumText(UpdateState), nullable=False),
+    *required(Moment, "recorded_at", "superseded_at"),
+    *optional(Double, "norm", "norm_ratio", "own_cosine", "nearest_cosine", "global_cosine", "weight", "examples"),
+    *optional(Text, "nearest_client", "flags", "left_out"),
+    Index("ckptmon_superseded_update_stream", "stream_id", "round"),
 )
 
 client_memory = Table(

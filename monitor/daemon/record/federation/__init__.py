@@ -1,0 +1,1 @@
+"""Between the stored rows of a federation and its pure judge."""
