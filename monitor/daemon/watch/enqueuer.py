@@ -1,6 +1,7 @@
 """Takes the checkpoints that have come to rest: validates them, has their snapshots taken, and queues their jobs."""
 
 import logging
+import math
 import queue
 import time
 from collections.abc import Callable, Iterable
@@ -178,7 +179,9 @@ class Enqueuer:
         self._backlog.add(whole)
         usual_holes = max([self._usual_holes(job), *(each.hole_bytes for each in whole)])
         is_held = hold_until is not None and has_new_holes(job.hole_bytes, usual_holes)
-        self._tracker.mark_taken(waiting.candidate, time.monotonic(), usual_holes if is_held else job.hole_bytes)
+        # What was there at the start may be much older than the saves that came and went while we were down.
+        saved_at = -math.inf if waiting.at_start else waiting.changed_at
+        self._tracker.mark_taken(waiting.candidate, saved_at, usual_holes if is_held else job.hole_bytes)
         if is_held and hold_until:
             self._held.hold(job, hold_until)
         elif parts:
@@ -191,8 +194,10 @@ class Enqueuer:
 
     def _job(self, waiting: Waiting, seen_at: float) -> Job:
         files, position = waiting.candidate.files, waiting.candidate.position
-        last, activity = self._tracker.last_taken.get(position.stream), self.activity(waiting)
-        counts_saves = position.alias_rank == AliasRank.PLAIN and len(activity) == 1
+        last = self._tracker.last_taken.get(position.stream)
+        # Each save of a set of files rewrites its index, so the entry's saves are the checkpoint's.
+        heard = self._feed.listener.activity(f"{files.folder}/{files.entry}")
+        counts_saves = position.alias_rank in (AliasRank.PLAIN, AliasRank.LAST)
         return Job(
             self._name,
             files,
@@ -200,7 +205,7 @@ class Enqueuer:
             seen_at,
             backfill=(files.modified_at if waiting.at_start else files.changed_at) < self._watched_since,
             unwatched_seconds=self._feed.coverage.longest_gap_since(last.at if last and not waiting.at_start else None),
-            overwritten=max(activity[0].saves - 1, 0) if counts_saves and activity[0] else 0,
+            overwritten=max(heard.saves - 1, 0) if counts_saves and heard else 0,
             hole_bytes=sum(map(hole_bytes, files.file_paths())),
             has_companions=waiting.has_companions,
         )
