@@ -45,6 +45,12 @@ class Target:
     def open(self, progress: Progress | None = None) -> Checkpoint:
         """Raises CheckpointError."""
         self.require_unchanged()
+        if (
+            not self.snapshot
+            and all(each.name != self.files.entry for each in self.files.stats)
+            and self.entry.exists()
+        ):
+            raise Changed(self.files.path)  # its index has come since its shards were listed
         options = replace(self.options, links_within=None) if self.snapshot else self.options
         try:
             checkpoint = read_checkpoint(self.entry, options)

@@ -1,5 +1,6 @@
 """Brings the snapshots from before a restart or a restore back in line with the watched folders and the history."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -33,7 +34,8 @@ def pending_jobs(snapshots: SnapshotStore, folders: Mapping[str, Folder]) -> lis
                 snapshots.replace_job(token, job := job.renamed(name))
             else:
                 job = replace(job, failure=_UNWATCHED)
-        jobs.append(job)
+        # The missed checkpoints that were queued before it had no snapshots, and ended with the last process.
+        jobs.append(replace(job, unwatched_seconds=math.inf))
     return jobs
 
 
