@@ -32,6 +32,10 @@ def save_zero3(folder, tensors):
     return folder
 
 
+def changes(pair):
+    return [(diff.name, diff.changed_elements, diff.max_abs_diff) for diff in diff_checkpoints(*pair)]
+
+
 def speed():
     """A pair of 1 GiB in eight rank files, from the page cache."""
     from safetensors.torch import load_file
@@ -41,7 +45,7 @@ def speed():
         with scratch() as folder, closing(LoopbackCluster(folder / "dask")) as cluster:
             plain = write_pair(folder, ["float32"], GIB)
             ranks = [write(path.with_suffix(""), load_file(path)) for path in plain]
-            assert diff_checkpoints(*ranks) == diff_checkpoints(*plain)
+            assert changes(ranks) == changes(plain)
             subprocess.run(["sync", "-f", folder], check=True)
             cluster.start(workers=2)
             ways = {

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeGuard
 
 import numpy as np
@@ -164,11 +164,15 @@ class Builder:
     budget: limits.Budget
     embedded: Callable[[object], object]
     """Reads the storage that a plain pickle holds as the bytes of a whole legacy file."""
+    _inner: dict[tuple[int, str], Tensor] = field(default_factory=dict)
+    """Tensors inside a subclass, by identity and name, so that a DTensor's local tensor is built once."""
 
     def tensor(self, name: str, value: Any, wrappers: int = 0) -> Tensor:
         self.budget.spend(_COST)
         if type(value) is Tensor:
             return replace(value, name=name)
+        if self._inner and (built := self._inner.get((id(value), name))):
+            return built
         if not is_tensor(value) or wrappers > _MOST_WRAPPERS:
             raise self._malformed(name)
         if value.kind in _NUMPY:
@@ -262,9 +266,9 @@ class Builder:
 
     def _parts(self, name: str, values: Any, wrappers: int) -> list[tuple[Source, int]]:
         self.budget.spend(2 * len(values))
-        inner = [self.tensor(name, value, wrappers + 1) for value in values if is_tensor(value)]
         parts = []
-        for part in inner:
+        for value in filter(is_tensor, values):
+            part = self._inner[id(value), name] = self.tensor(name, value, wrappers + 1)
             source = part.source.octets if isinstance(part.source, Packed) else part.source
             if source is not None:
                 parts.append((source, part.size_bytes))

@@ -74,7 +74,7 @@ def _of_dtensor(state: dict[Any, Any]) -> Placement:
     if shape is None or not isinstance(placements, tuple | list) or not is_tensor(state.get("_local_tensor")):
         raise UnknownPlacement("it does not state its placements")
     mesh_shape = _mesh_shape(mesh)
-    world = math.prod(_mesh_shape(fields_of(mesh.get("_root_mesh")) or mesh))
+    world = math.prod(_mesh_shape(root) if (root := fields_of(mesh.get("_root_mesh"))) else mesh_shape)
     if mesh.get("_coordinate_on_dim", ()) is None:  # this rank is outside the tensor's mesh
         return Placement(shape, world, ())
     coordinate = sizes(mesh.get("_coordinate_on_dim"))

@@ -60,13 +60,12 @@ def _has_distributed(weights: Weights) -> bool:
 
 
 def _claim(folder: Folder) -> Iterator[Claim]:
-    """Rank files of plain tensors are left alone: they may be whole models, as a federation's clients are."""
+    """Unless named as verl names them, rank files of plain tensors are left alone: each may be a whole model."""
     for entry, names in _sets(folder).items():
         stem = _RANK_LABEL.sub("", _WORLD_SIZE.sub("", entry.rpartition(".")[0])).strip("-_.") or "model"
         if layout.hints_at_training_state(stem):
             continue
-        holds = folder.ask_series(names[0], _holds_dtensors)
-        if holds or (holds is None and _WORLD_SIZE.search(entry)):
+        if "world_size" in entry or folder.ask_series(names[0], _holds_dtensors):
             yield Claim(entry, stem, tuple(names), multipart=True, read=_read_set)
 
 

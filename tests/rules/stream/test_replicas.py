@@ -2,8 +2,10 @@
 
 import json
 
+import numpy as np
 import pytest
 
+from monitor.diff.table import DiffTable
 from monitor.formats.replicas import Disagreement, ReplicaReport
 from monitor.rules.rule import RuleSettings
 from monitor.rules.stream.replicas import RULE
@@ -16,7 +18,9 @@ def problems(saves):
     for step, save in enumerate(saves):
         differing = (Disagreement("norm", save == "#", "rank 0", ("rank 3",), 0.25),) if save in "!#" else ()
         report = None if save == "-" else ReplicaReport({} if differing else {"norm": save}, differing)
-        context = Context(Evidence([], True, step, replicas=report), state)
+        context = Context(
+            Evidence(None, True, step, replicas=report), DiffTable.of([]), (), (), np.zeros(0, bool), state, {}, {}
+        )
         for problem in RULE.evaluate(context, RuleSettings()):
             found[step] = problem
         state = json.loads(json.dumps(context.state))
