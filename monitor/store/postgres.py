@@ -35,11 +35,10 @@ class _DeadlineConnection(psycopg.Connection[Any]):
         try:
             wanted = next(steps)
             while True:
-                ready = yield wanted
-                if not ready and time.monotonic() > deadline:
+                wanted = steps.send((yield wanted))
+                if time.monotonic() > deadline:
                     self.close()
                     raise psycopg.OperationalError(f"no answer in {self.answer_seconds:g} s")
-                wanted = steps.send(ready)
         except StopIteration as end:
             result: _Result = end.value
             return result
