@@ -111,15 +111,18 @@ class Daemon:
         monitor = DaemonMonitor(self._health, self._history.has_opened.is_set)
         self._server = None if once else Server(settings, database, site, monitor)
         self._notifier = stack.enter_context(closing(Notifier(settings, site, database, clock, list(folders))))
-        readers = stack.enter_context(closing(ReaderPool(spare=2)))  # one to validate and one to compare
-        self._context = context = Context(site, settings, folders, database, snapshots, readers, execution, clock, once)
+        # Two pools, so that a snapshot never waits for a process to start because the others are comparing.
+        self._validators, readers = (stack.enter_context(closing(ReaderPool())) for _ in range(2))
+        self._context = context = Context(
+            site, settings, folders, database, self._history, snapshots, readers, execution, clock, once
+        )
 
         self._supervisor = supervisor = Supervisor()
         self._backlog = backlog = Backlog(_is_slow, self._can_start, alias_delay=0 if once else 1)
         self._watchers = {
             name: FolderWatcher(
                 name,
-                Snapshotter(folder, readers, snapshots, settings.reader_timeout_seconds),
+                Snapshotter(folder, self._validators, snapshots, settings.reader_timeout_seconds),
                 backlog,
                 state,
                 once,
@@ -129,7 +132,7 @@ class Daemon:
         }
         self._follow_ups = FollowUps(context, supervisor)
         self._processor = JobProcessor(
-            context, self._history, backlog, self._watchers, self._follow_ups, monitor.diff_duration.observe
+            context, backlog, self._watchers, self._follow_ups, monitor.diff_duration.observe
         )
         self._workers = WorkerPool(backlog, supervisor, self._processor.process, self._on_unavailable)
         self._periodic = PeriodicTasks(context, backlog, self._watchers)
@@ -205,7 +208,7 @@ class Daemon:
         with context.database.reading() as connection:
             known = checkpoints.known_files(connection, context.site)
             awaiting = federations.homes_awaiting(connection, context.site)
-        lost = recovery.reconcile_snapshots(context)
+        lost = recovery.jobs_without_rows(context)
         for watcher in self._watchers.values():
             watcher.know(known, forget_others=self._history.has_opened.is_set())
         self._backlog.add(lost)
@@ -314,6 +317,7 @@ class Daemon:
             watcher.stop()
         self._backlog.close()
         self._follow_ups.wake()
+        self._validators.close()
         self._context.readers.close()
         if self._server:
             self._server.stop()

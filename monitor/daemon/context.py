@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from monitor.config.settings import Folder, Settings
+from monitor.daemon.history import HistoryKeeper
 from monitor.daemon.reader_pool import ReaderPool
 from monitor.daemon.reading import Target
 from monitor.daemon.snapshots.store import SnapshotStore
@@ -26,6 +27,7 @@ class Context:
     folders: Mapping[str, Folder]
     """The watched folders, by name."""
     database: Database
+    history: HistoryKeeper
     snapshots: SnapshotStore
     readers: ReaderPool
     execution: ExecutionOptions

@@ -1,6 +1,7 @@
 """Child processes that read checkpoints, so that a file which kills or hangs its reader costs only that process."""
 
 import os
+import pickle
 import signal
 import socket
 import subprocess
@@ -22,7 +23,7 @@ _Request = TypeVar("_Request")
 _Result = TypeVar("_Result")
 _Task = Callable[[_Request, Callable[[int, int], None]], _Result]
 """A module-level function of a request and a progress callback."""
-_MOST_IDLE = 3
+_MOST_IDLE = 2
 _START_SECONDS = 120
 # BLAS would start a thread for each core, whatever our own limit.
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
@@ -94,9 +95,9 @@ class _Reader:
 class ReaderPool:
     """Gives each caller a process for as long as it is inside `call`, so that no caller waits for another."""
 
-    def __init__(self, spare: int = 1) -> None:
+    def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._idle = [_Reader() for _ in range(spare)]  # so that the first checkpoint does not wait for Python to load
+        self._idle = [_Reader()]  # started ahead, so that the first checkpoint does not wait for Python to load
         self._busy: set[_Reader] = set()
         self._closed = False
 
@@ -112,6 +113,9 @@ class ReaderPool:
         try:
             result: _Result
             result, error = reader.call(task, request, timeout, total)
+        except ReaderFailed:
+            self._require_open()  # a reader that we ended says nothing about its file
+            raise
         finally:
             with self._lock:
                 self._busy.discard(reader)
@@ -126,13 +130,16 @@ class ReaderPool:
 
     def _take(self) -> _Reader:
         with self._lock:
-            if self._closed:
-                raise OutOfResources("the daemon is stopping.")
+            self._require_open()
             while self._idle and self._idle[-1].process.poll() is not None:
                 self._idle.pop().end()
             reader = self._idle.pop() if self._idle else _Reader()
             self._busy.add(reader)
         return reader
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise OutOfResources("the daemon is stopping.")
 
     def close(self) -> None:
         with self._lock:
@@ -157,8 +164,7 @@ def serve(descriptor: int) -> None:
     with suppress(EOFError, ConnectionError):
         channel.send(None)
         while True:
-            task, request = channel.recv()
-            channel.send(_outcome(task, request, channel))
+            channel.send(_outcome(channel.recv_bytes(), channel))
 
 
 def _end_with_parent() -> None:
@@ -166,9 +172,10 @@ def _end_with_parent() -> None:
     os.killpg(0, signal.SIGKILL)
 
 
-def _outcome(task: _Task[Any, Any], request: object, channel: Connection) -> tuple[object, Exception | None]:
+def _outcome(message: bytes, channel: Connection) -> tuple[object, Exception | None]:
     try:
         try:
+            task, request = pickle.loads(message)  # this imports the task's module, which can fail too
             return task(request, lambda done, total: channel.send(None) if done < total else None), None
         except OSError as error:
             raise_if_out_of_resources(error)

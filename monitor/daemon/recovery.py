@@ -8,7 +8,6 @@ from pathlib import Path
 from monitor.config.settings import Folder
 from monitor.daemon.context import Context
 from monitor.daemon.job import Failure, Job
-from monitor.daemon.snapshots.retention import release_snapshots
 from monitor.daemon.snapshots.store import SnapshotStore
 from monitor.store import checkpoints
 from monitor.store.states import Status
@@ -39,8 +38,8 @@ def pending_jobs(snapshots: SnapshotStore, folders: Mapping[str, Folder]) -> lis
     return jobs
 
 
-def reconcile_snapshots(context: Context) -> list[Job]:
-    """Release the recorded snapshots that are not needed. Returns, as jobs, those whose rows the history has lost."""
+def jobs_without_rows(context: Context) -> list[Job]:
+    """Make the recorded snapshots whose rows the history has lost pending again, and return their jobs."""
     lost = []
     with context.database.reading() as connection:
         for manifest in context.snapshots.all().values():
@@ -51,6 +50,4 @@ def reconcile_snapshots(context: Context) -> list[Job]:
                     lost.append(job)
     for job in lost:
         context.snapshots.mark_recorded(job.snapshot or "", recorded=False)
-    for stream_name in context.snapshots.recorded_counts():
-        release_snapshots(context, stream_name)
     return lost

@@ -136,13 +136,16 @@ def test_snapshots_do_not_wait_for_a_slow_diff(daemon):
     daemon.start()
     save(daemon.root / "step-1.safetensors", weights(1))
     daemon.wait_recorded(1)
-    comparing = max(psutil.Process(daemon.process.pid).children(), key=lambda child: child.pid)
-    comparing.suspend()
+    daemon.wait(lambda: not daemon.sql("select id from ckptmon_follow_up"))
+    _validating, *comparing = sorted(psutil.Process(daemon.process.pid).children(), key=lambda child: child.pid)
+    for reader in comparing:
+        reader.suspend()
     for step in (2, 3, 4):
         path = save(daemon.root / f"step-{step}.safetensors", weights(step))
         daemon.wait(lambda step=step: daemon.metric("backlog_checkpoints") == step - 1)
         path.unlink()
-    comparing.resume()
+    for reader in comparing:
+        reader.resume()
     assert daemon.wait_recorded(4) == [(step, "ok") for step in (1, 2, 3, 4)]
 
 

@@ -12,9 +12,6 @@ from tests.support.daemon import Daemon
 class InlineReaders:
     """Stands in for the reader pool, and runs each task in the calling thread."""
 
-    def __init__(self, spare=0):
-        pass
-
     def call(self, task, request, timeout, total=None):
         return task(request, lambda done, total: None)
 

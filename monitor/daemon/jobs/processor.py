@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 from monitor.config.settings import Folder
 from monitor.daemon.context import Context
-from monitor.daemon.history import HistoryKeeper
 from monitor.daemon.job import GONE, Failure, Job
 from monitor.daemon.jobs.backlog import Backlog
 from monitor.daemon.jobs.follow_ups import FollowUps
@@ -37,7 +36,6 @@ class NotTakenYet(Exception):
 @dataclass(frozen=True)
 class JobProcessor:
     context: Context
-    history: HistoryKeeper
     backlog: Backlog
     watchers: Mapping[str, FolderWatcher]
     follow_ups: FollowUps
@@ -178,10 +176,10 @@ class JobProcessor:
         context = self.context
         with context.database.writing() as connection:
             tx = JobTransaction(connection, context.site, self._folder(job), job, context.clock())
-            self.history.require_not_rewound(connection)
+            context.history.require_not_rewound(connection)
             yield tx
             newest = checkpoints.last_recorded(connection)
-        self.history.note_committed(newest)
+        context.history.note_committed(newest)
         self.follow_ups.wake(tx.queued)
         log_findings(job.position.stream, tx.raised)
         for name in tx.changed_streams:

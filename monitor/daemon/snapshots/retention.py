@@ -22,6 +22,7 @@ def release_snapshots(context: Context, stream_name: str) -> None:
     with context.database.reading() as connection:
         stream = streams.named(connection, context.site, stream_name)
         needed = _needed(context, connection, stream) if stream else set()
+        context.history.require_not_rewound(connection)  # a snapshot whose row is gone is needed most of all
     for token in candidates - needed:
         context.snapshots.release(token)
 
@@ -34,7 +35,9 @@ def release_after_closed_findings(context: Context) -> None:
 
 
 def expire(context: Context) -> None:
-    """Release the snapshots that are older than `keep_days`, but for those that an open finding names."""
+    """Release what a crash left unneeded, and what is older than `keep_days` and not named by an open finding."""
+    for stream_name in context.snapshots.recorded_counts():
+        release_snapshots(context, stream_name)
     oldest = context.clock() - context.settings.snapshots.keep_days * 86_400
     for token, manifest in context.snapshots.all().items():
         if manifest.recorded and manifest.taken_at < oldest:
