@@ -5,6 +5,6 @@ import subprocess
 import sys
 
 compileall.compile_dir("monitor", quiet=1)  # as an installed package is
-for name in sys.argv[1:] or ["engine", "commands", "daemon", "scale", "sql", "cluster"]:
+for name in sys.argv[1:] or ["engine", "commands", "daemon", "scale", "side_by_side", "ranks", "sql", "cluster"]:
     print(f"\n## {name}", flush=True)
     subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], check=True)

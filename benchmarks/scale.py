@@ -1,4 +1,4 @@
-"""Many checkpoints, many tensors, many clients."""
+"""Many checkpoints, many clients."""
 
 import time
 from statistics import median
@@ -40,18 +40,6 @@ def backfill_and_idle(count):
         return count / took, share * 100, scrape * 1000
 
 
-def many_tensors():
-    with fresh() as daemon:
-        values = np.random.default_rng(0).standard_normal((50_000, 64), np.float32)
-        for step in (1, 2):
-            tensors = {f"layers.{index}.weight": row * np.float32(step) for index, row in enumerate(values)}
-            save(daemon.root / f"step-{step}.safetensors", tensors)
-        time.sleep(_AT_REST)
-        took = seconds(daemon.once)
-        assert daemon.sql("select count(*) from tensor_history") == [(100_000,)]
-        return took
-
-
 def one_round(clients):
     with fresh() as daemon:
         random = np.random.default_rng(0)
@@ -73,6 +61,5 @@ if __name__ == "__main__":
         rates, shares, scrapes = zip(*(backfill_and_idle(count) for _ in range(repeats)), strict=True)
         report(f"backfill of {count:,} in 40 streams", f"{spread(rates, 0)} a second, start-up included")
         report(f"idle with {count:,} known", f"{spread(shares, 1)}% of a core; a scrape in {spread(scrapes, 0)} ms")
-    report("two checkpoints of 50,000 tensors", f"{spread([many_tensors() for _ in range(5)], 1)} s, start-up included")
     one_round(100)
     one_round(1000)

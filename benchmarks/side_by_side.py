@@ -54,7 +54,8 @@ for line in sys.stdin:
 class Cost(NamedTuple):
     seconds: float
     cpu_seconds: float
-    peak_mib: float = 0
+    largest_mib: float = 0
+    total_mib: float = 0
 
 
 def start(checkout, *words, **options):
@@ -63,18 +64,19 @@ def start(checkout, *words, **options):
 
 
 def cost_of(checkout, *words):
-    """Memory is the most that the process and its children held together, sampled twenty times a second."""
-    before, started, peak = resource.getrusage(resource.RUSAGE_CHILDREN), time.perf_counter(), 0
+    """Memory is sampled twenty times a second, for the largest process and for all together."""
+    before, started, largest, total = resource.getrusage(resource.RUSAGE_CHILDREN), time.perf_counter(), 0, 0
     process = start(checkout, *words, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     watched = psutil.Process(process.pid)
     while process.poll() is None:
         with suppress(psutil.Error):
-            peak = max(peak, sum(each.memory_info().rss for each in (watched, *watched.children(recursive=True))))
+            sizes = [each.memory_info().rss / MIB for each in (watched, *watched.children(recursive=True))]
+            largest, total = max(largest, *sizes), max(total, sum(sizes))
         with suppress(subprocess.TimeoutExpired):
             process.wait(0.05)
     took, after = time.perf_counter() - started, resource.getrusage(resource.RUSAGE_CHILDREN)
     assert process.returncode in (0, 1), words
-    return Cost(took, after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime, peak / MIB)
+    return Cost(took, after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime, largest, total)
 
 
 def in_turns(works, repeats):
@@ -121,7 +123,7 @@ def many_tensors(folder, checkouts):
         works = [lambda checkout=checkout, runs=runs: run_once(checkout, runs, 2 * TENSORS) for checkout in tried]
         script, *costs = in_turns([lambda pair=pair: cost_of(HERE, "-c", WITH_NUMPY, *pair), *works], 3)
         for whose, cost in zip(("this", "the other"), costs, strict=False):
-            result = f"{compared(cost, script)}; {cost.peak_mib:.0f} MiB"
+            result = f"{compared(cost, script)}; {cost.largest_mib:.0f} MiB in one process, {cost.total_mib:.0f} in all"
             report(f"{TENSORS:,} tensors in {what}, {whose} checkout against the script", result)
 
 
@@ -130,7 +132,7 @@ def large_tensors(folder, checkouts):
         print(kind, file=engine.stdin, flush=True)
         return Cost(*map(float, engine.stdout.readline().split()))
 
-    for dtype in ("float32", "bfloat16", "float8_e4m3fn"):
+    for dtype in ("float32", "bfloat16", "float8_e4m3fn", "nan"):
         pair, pipes = write_pair(folder, [dtype], 512 * MIB), {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         engines = [start(checkout, "-c", WARM_ENGINE, *pair, text=True, **pipes) for checkout in checkouts]
         for kind in ("diff", "daemon"):

@@ -1,4 +1,4 @@
-"""The diff engine's Python face, for tensors that are already in memory."""
+"""The public diff engine, for tensors that are already in memory."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence

@@ -1,4 +1,4 @@
-"""Guesses at which names that one side lacks are the other side's spare names, spelt differently."""
+"""Guess which missing names were renamed to which unused ones, and suggest remap rules for them."""
 
 import re
 import shlex
@@ -139,7 +139,7 @@ def _apply(rule: Rule, names: Iterable[str]) -> list[str]:
 
 
 def _spread(names: list[str], count: int) -> list[str]:
-    """A sample. Steps of the golden ratio never fall into time with the period of a model's layers."""
+    """A sample of the names. Steps of the golden ratio avoid picking the same tensor from every layer."""
     if len(names) <= count:
         return names
     return [names[int(step * 0.6180339887 % 1 * len(names))] for step in range(count)]

@@ -2,6 +2,8 @@
 
 A block of 4,096 elements is widened and summed in float32 in a single loop, and the blocks are added in float64.
 A block that float32 cannot sum accurately is done again in float64.
+
+All of it is in one file, because numba renews a cached function only when the file that defines it changes.
 """
 
 import math
@@ -123,8 +125,8 @@ def _add_quickly(old: Array, new: Array, codes: tuple[int, int], tables: Array, 
     old_table, new_table = tables[0], tables[1]
     for i in range(len(new)):
         before, after = _widen(old[i], codes[0], old_table), _widen(new[i], codes[1], new_table)
-        # The order of a magnitude's bits is that of its values, with NaN on top.
         step = after - before
+        # The order of a magnitude's bits is that of its values, with NaN on top.
         bits = np.int32(_bits(step) & _MAGNITUDE)
         if not _is_narrow_float(codes[0]):
             old_largest = max(old_largest, np.int32(_bits(before) & _MAGNITUDE))
@@ -172,24 +174,40 @@ def _add_quickly(old: Array, new: Array, codes: tuple[int, int], tables: Array, 
 
 
 @_inlined
-def _add_unpaired(old: Array, new: Array, codes: tuple[int, int], tables: Array, totals: Array) -> None:
-    """Add the finite values whose counterpart is not finite. They count toward their own side's size alone."""
-    old2 = new2 = np.float64(0)
-    old_largest = new_largest = np.int32(0)
-    old_table, new_table = tables[0], tables[1]
-    for i in range(len(new)):
-        old_size = np.int32(_widened_bits(old[i], codes[0], old_table) & _MAGNITUDE)
-        new_size = np.int32(_widened_bits(new[i], codes[1], new_table) & _MAGNITUDE)
-        old_alone = old_size if (old_size < _INFINITY) & (new_size >= _INFINITY) else np.int32(0)
-        new_alone = new_size if (new_size < _INFINITY) & (old_size >= _INFINITY) else np.int32(0)
-        old_largest, new_largest = max(old_largest, old_alone), max(new_largest, new_alone)
-        before, after = np.float64(_from_bits(old_alone)), np.float64(_from_bits(new_alone))
-        old2 += before * before
-        new2 += after * after
-    totals[column.OLD_UNPAIRED_SQUARES] += old2
-    totals[column.NEW_UNPAIRED_SQUARES] += new2
-    totals[column.OLD_MAX] = max(totals[column.OLD_MAX], _from_bits(old_largest))
-    totals[column.NEW_MAX] = max(totals[column.NEW_MAX], _from_bits(new_largest))
+def _add_unpaired(
+    values: Array,
+    others: Array,
+    codes: tuple[int, int],
+    tables: tuple[Array, Array],
+    squares: int,
+    largest: int,
+    totals: Array,
+) -> None:
+    """Add the finite values whose counterpart is not finite to the columns `squares` and `largest` of their side."""
+    total, top = np.float64(0), np.int32(0)
+    for i in range(len(values)):
+        size = np.int32(_widened_bits(values[i], codes[0], tables[0]) & _MAGNITUDE)
+        other = np.int32(_widened_bits(others[i], codes[1], tables[1]) & _MAGNITUDE)
+        alone = size if (size < _INFINITY) & (other >= _INFINITY) else np.int32(0)
+        top = max(top, alone)
+        total += np.float64(_from_bits(alone)) ** 2
+    totals[squares] += total
+    totals[largest] = max(totals[largest], _from_bits(top))
+
+
+@_inlined
+def _add_lost(old: Array, code: int, table: Array, totals: Array) -> bool:
+    """A quicker `_add_unpaired` for a finite block of which no new value is finite. False if float32 will not do."""
+    total, top = np.float32(0), np.int32(0)
+    for i in range(len(old)):
+        value = _widen(old[i], code, table)
+        total += value * value
+        top = max(top, np.int32(_bits(value) & _MAGNITUDE))
+    if not _TINY_SQUARES < total < math.inf:
+        return False
+    totals[column.OLD_UNPAIRED_SQUARES] += total
+    totals[column.OLD_MAX] = max(totals[column.OLD_MAX], _from_bits(top))
+    return True
 
 
 @_inlined
@@ -215,8 +233,13 @@ def _set_aside_nonfinite(
     totals[column.INFS] += infs
     totals[column.NONFINITE_CHANGES] += changes
     totals[column.OLD_NONFINITE] += old_nonfinite
-    if changes:
-        _add_unpaired(old, new, codes, tables, totals)
+    if aside > old_nonfinite:
+        is_all_lost = nans + infs == len(new) and not old_nonfinite
+        if not (is_all_lost and _add_lost(old, codes[0], old_table, totals)):
+            _add_unpaired(old, new, codes, (old_table, new_table), column.OLD_UNPAIRED_SQUARES, column.OLD_MAX, totals)
+    if aside > nans + infs:
+        swapped = (codes[1], codes[0])
+        _add_unpaired(new, old, swapped, (new_table, old_table), column.NEW_UNPAIRED_SQUARES, column.NEW_MAX, totals)
     return int(aside)
 
 

@@ -165,6 +165,14 @@ def test_every_8_bit_pattern(execution, dtype):
 
 
 @both_paths
+@pytest.mark.parametrize("scale", [0, 1e-30, 1, 1e30])
+def test_a_side_keeps_its_norm_when_the_other_is_all_nan(execution, scale):
+    values, lost = np.arange(5000, dtype=np.float32) * np.float32(scale), np.full(5000, NAN, np.float32)
+    assert_like_reference(values, lost, execution)
+    assert_like_reference(lost, values, execution)
+
+
+@both_paths
 def test_a_difference_that_rounds_onto_the_threshold(execution):
     assert_like_reference(np.float32([-1e-10, 1e-10]), np.float32([1, 1]), execution, threshold=1.0)
 
