@@ -22,7 +22,7 @@ from monitor.storage.files import Files
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _PICKLE = re.compile(rb"\x80(?:[\x02\x03][\x8a}\](c]|[\x04\x05][\x95}\]])")
-_WORK_FOR_A_TENSOR, _UNITS_PER_BYTE = 500, 4
+_WORK_TO_PARSE_A_TENSOR, _WORK_TO_BUILD_A_TENSOR, _UNITS_PER_BYTE = 300, 200, 4
 _RECORDS = ("data.pkl", "version", ".data/version", ".data/serialization_id")
 
 
@@ -127,6 +127,8 @@ class _Storages:
     swapped: bool
     budget: limits.Budget
     references: Counter[str] = field(default_factory=Counter)
+    tensors: int = 0
+    """How many references look like those of real tensors, and so earn work."""
     by_key: dict[str, Storage] = field(default_factory=dict)
 
     def __call__(self, reference: Any) -> object:
@@ -145,8 +147,10 @@ class _Storages:
         storage = Storage(key, dtype, count * CARRIERS[dtype].itemsize, device, self.locate, self.swapped)
         self.by_key.setdefault(key, storage)
         self.references[key] += 1
-        if self.references[key] <= max(count, 1):  # views may share a storage, but then it is large
-            self.budget.grant(_WORK_FOR_A_TENSOR)
+        # Views may share a storage, but then it is large.
+        if self.references[key] <= max(count, 1) and self.tensors < limits.TENSORS.most:
+            self.tensors += 1
+            self.budget.refund(_WORK_TO_PARSE_A_TENSOR)
         return storage
 
 
@@ -163,6 +167,7 @@ def load_zip(archive: Archive, budget: limits.Budget) -> object:
     storages = _Storages(path, lambda key: archive.region(f"{root}data/{key}"), order == b"big", budget)
     budget.spend(10 * len(archive.members))
     content, _ = unpickle.load(archive.structure(pickle), archive.files, budget, storages)
+    budget.grant(_WORK_TO_BUILD_A_TENSOR * storages.tensors)
     for key, storage in storages.by_key.items():
         member = archive.members.get(f"{root}data/{key}")
         if member is None or member.size < storage.size_bytes:
@@ -177,6 +182,7 @@ def _load_legacy(region: Region, files: Files, budget: limits.Budget, at: int) -
     for _ in range(2):
         _, at = unpickle.load(region, files, budget, start=at)
     content, at = unpickle.load(region, files, budget, storages, at)
+    budget.grant(_WORK_TO_BUILD_A_TENSOR * storages.tensors)
     keys, at = unpickle.load(region, files, budget, start=at)
     if type(keys) is not list or any(type(key) is not str for key in keys) or sorted(keys) != sorted(storages.by_key):
         raise Corrupt(region.path, "its list of storages does not match its tensors", SAVE_AGAIN)

@@ -93,6 +93,12 @@ def pickle_with_one_tensor_many_times(path):
     _torch(path, b"(" + _view([1]) + b"2" * (limits.PICKLE_WORK.most // 50) + b"l")
 
 
+@bomb("pickle size and work")
+def pickle_that_poses_as_many_views(path):
+    vast = _STORAGE.replace(b"K\1tQ", b"J\xff\xff\xff\x7ftq\0")
+    _torch(path, vast + b"h\0Q0" * (limits.PICKLE_WORK.most // 2), zipfile.ZIP_STORED)
+
+
 @bomb("nesting depth")
 def pickle_nested_deeply(path):
     _torch(path, b"]" + b"\x85" * (limits.PICKLE_WORK.most // 5))

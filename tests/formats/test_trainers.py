@@ -178,9 +178,9 @@ def test_rank_files_of_whole_models_stay_apart(tmp_path):
 
 @pytest.mark.parametrize("views", [False, True])
 def test_tensors_earn_the_work_that_they_take(tmp_path, monkeypatch, views):
-    values = torch.arange(500.0).chunk(500)
+    values = torch.arange(2000.0).chunk(2000)
     tensors = {f"layers.{index}.weight": value if views else value.clone() for index, value in enumerate(values)}
-    monkeypatch.setattr(limits, "PICKLE_WORK", limits.Limit("pickle work", 10_000))
-    assert len(read(save(tmp_path / "many.pt", tensors)).tensors) == 500
-    junk = {"w": torch.ones(100_000), "junk": [{} for _ in range(10_000)]}
+    monkeypatch.setattr(limits, "PICKLE_WORK", limits.Limit("pickle work", 150_000))
+    assert len(read(save(tmp_path / "many.pt", tensors)).tensors) == 2000
+    junk = {"w": torch.ones(100_000), "junk": [{} for _ in range(40_000)]}
     assert_refused(save(tmp_path / "junk.pt", junk), Unsupported, "pickle work")
