@@ -5,9 +5,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
-from sqlalchemy import URL, Connection, Row, Table
+from sqlalchemy import URL, Connection, Table
 from sqlalchemy.dialects import postgresql as postgresql_dialect
 from sqlalchemy.dialects import sqlite as sqlite_dialect
 from sqlalchemy.exc import DBAPIError, ProgrammingError
@@ -24,7 +23,6 @@ from monitor.store.migrating import MIGRATIONS as MIGRATIONS
 from monitor.store.migrating import REVISIONS as REVISIONS
 from monitor.store.migrating import SchemaState, schema_state
 
-Record = Row[*tuple[Any, ...]]
 READ_SECONDS, WRITE_SECONDS, PATIENT_SECONDS = 30.0, 300.0, 86_400.0
 """For each statement. The last is for migrations and exports."""
 LOCK_SECONDS = 5.0
