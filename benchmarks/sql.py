@@ -51,12 +51,12 @@ def checkpoints(source: str, row_id: str, stream_id: str, step: str) -> str:
     return insert("checkpoint", source, id=row_id, stream_id=stream_id, step=step, path=path, seen_at=NOW, **rest)
 
 
-def runs(streams: int, saves: int, tensors: int) -> Iterator[str]:
+def runs(streams: int, saves: int, tensors: int, in_layer: int = TENSORS_IN_LAYER) -> Iterator[str]:
     """Layer 0 is frozen. One tensor is NaN in the last two saves, and one is removed in the middle."""
     name = "CASE i WHEN 1 THEN 'runs/llm' ELSE 'runs/run' || i END || '/checkpoint-N'"
     common = {"site": "'lab'", "folder": "'runs'", "home": "'runs'", "standing": 0, "tallies": "'{}'", "latest": "'{}'"}
     yield insert("stream", numbers(streams, "s"), id="i", name=name, **common)
-    layer, part = f"'model.layers.' || ((i - 1) / {TENSORS_IN_LAYER})", f"(i - 1) % {TENSORS_IN_LAYER}"
+    layer, part = f"'model.layers.' || ((i - 1) / {in_layer})", f"(i - 1) % {in_layer}"
     name = f"{layer} || CASE {part} WHEN 0 THEN '.mlp' ELSE '.projection_' || ({part}) END || '.weight'"
     sides = {"old_shape": "'[4096, 4096]'", "new_shape": "'[4096, 4096]'"}
     sides |= {"old_dtype": "'bfloat16'", "new_dtype": "'bfloat16'"}
@@ -74,14 +74,23 @@ def runs(streams: int, saves: int, tensors: int) -> Iterator[str]:
         pruned="false",
         **dict.fromkeys(("added", "removed", "shape_changed"), 0),
         **dict.fromkeys(("max_abs_diff", "l2_distance", "relative_change", "cosine_similarity"), noise("id")),
+        **dict.fromkeys(("new_norm", "max_abs"), noise("id")),
         old_id=f"CASE WHEN id > {streams} THEN id - {streams} END",
-        value_changed=tensors - TENSORS_IN_LAYER,
-        unchanged=TENSORS_IN_LAYER,
+        value_changed=tensors - in_layer,
+        unchanged=in_layer,
         total_changed_elements=tensors * 4096 * 4096,
         nonfinite_elements=f"CASE WHEN {broken} THEN 5 ELSE 0 END",
     )
-    frozen = f"t.id <= {TENSORS_IN_LAYER}"
-    figures = ("max_abs_diff", "mean_abs_diff", "l2_distance", "relative_change", "cosine_similarity")
+    frozen = f"t.id <= {in_layer}"
+    figures = (
+        "max_abs_diff",
+        "mean_abs_diff",
+        "l2_distance",
+        "relative_change",
+        "cosine_similarity",
+        "new_norm",
+        "max_abs",
+    )
     for start in range(0, streams * saves, 1000):
         yield insert(
             "tensor_diff",
@@ -93,8 +102,9 @@ def runs(streams: int, saves: int, tensors: int) -> Iterator[str]:
             f" WHEN t.id = {tensors} AND step = {saves // 2 * 100} THEN 1 ELSE 3 END",
             **dict.fromkeys(figures, f"CASE WHEN {frozen} THEN 0 ELSE {noise('c.id', 't.id')} END"),
             changed_elements=f"CASE WHEN {frozen} THEN 0 ELSE 16000000 + t.id END",
-            nan_elements=f"CASE WHEN t.id = {2 * TENSORS_IN_LAYER + 1} AND {broken} THEN 5 ELSE 0 END",
+            nan_elements=f"CASE WHEN t.id = {2 * in_layer + 1} AND {broken} THEN 5 ELSE 0 END",
             inf_elements=0,
+            role=0,
         )
     yield insert(
         "finding",

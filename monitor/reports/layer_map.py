@@ -26,6 +26,8 @@ _STILL_SAVES = 3
 _MOST_LISTED_APART = 4
 """More still modules than this with one pattern of name share a row."""
 _MOST_IDS_LISTED = 5000
+_BATCH = 500
+"""Rows fetched at a time. Holding all of a large model's would keep the garbage collector busy."""
 _UNDEFINED = -1.0
 _NUMBER = re.compile(r"(?<![^./])\d+(?![^./])")
 
@@ -94,11 +96,10 @@ class TensorGrid:
     changes: NDArray[np.float64]
 
     @cached_property
-    def rows_by_layer(self) -> dict[str, list[int]]:
-        members = defaultdict(list)
-        for row, layer in enumerate(self.layers):
-            members[layer].append(row)
-        return members
+    def layer_index(self) -> tuple[list[str], NDArray[np.intp]]:
+        """The distinct layers, and for each row the index of its own."""
+        index = {layer: place for place, layer in enumerate(dict.fromkeys(self.layers))}
+        return list(index), np.array([index[layer] for layer in self.layers], np.intp)
 
     def of_saves(self, saves: Sequence[Save]) -> "TensorGrid":
         place = {save.diff_id: index for index, save in enumerate(self.saves)}
@@ -117,10 +118,10 @@ def read_grid(connection: Connection, saves: Sequence[Save], which: TensorFilter
     )
     query = select(r.tensor_id, cell, func.coalesce(r.relative_change, _UNDEFINED), func.coalesce(r.role, 0))
     query = query.where(r.diff_id == bindparam("diff"), *which.conditions())
-    columns = [
-        np.fromiter(chain.from_iterable(connection.execute(query, {"diff": save.diff_id}).all()), float).reshape(-1, 4)
-        for save in saves
-    ]
+    columns = []
+    for save in saves:
+        batches = connection.execute(query, {"diff": save.diff_id}).partitions(_BATCH)
+        columns.append(np.fromiter(chain.from_iterable(chain.from_iterable(batches)), float).reshape(-1, 4))
     ids = np.unique(np.concatenate([np.empty(0), *(np.unique(column[:, 0]) for column in columns)])).astype(np.int64)
     row_of_id, names, layers, is_weight = _describe(connection, ids)
     cells = np.full((len(names), len(saves)), Cell.ABSENT, np.int8)
@@ -138,16 +139,18 @@ def _describe(
     """Each id's row, and each row's name, layer and whether it is floating-point. One name can have several ids."""
     t = tensor.c
     wanted = among(t.id, ids.tolist()) if len(ids) <= _MOST_IDS_LISTED else t.id.between(int(ids[0]), int(ids[-1]))
-    is_integer = func.coalesce(t.new_dtype.contains("int") | (t.new_dtype == "bool"), False)
-    found = connection.execute(select(t.id, t.name, t.layer, is_integer).where(wanted).order_by(t.id)).all()
-    places = np.searchsorted(np.array([row[0] for row in found], np.int64), ids)
-    described = [found[place] for place in places.tolist()]
-    layer_of = {name: layer for _, name, layer, _ in described}
-    row_of_name = {name: index for index, name in enumerate(layer_of)}
-    row_of_id = np.array([row_of_name[row[1]] for row in described], np.intp)
-    is_float = np.ones(len(layer_of), np.bool_)
-    is_float[row_of_id[np.array([row[3] for row in described], np.bool_)]] = False
-    return row_of_id, list(layer_of), list(layer_of.values()), is_float
+    query = select(t.id, t.name, t.layer, t.new_dtype).where(wanted).order_by(t.id)
+    needed = set(ids.tolist())
+    row_of_name: dict[str, int] = {}
+    row_of_id, layers, dtypes = [], [], []
+    for tensor_id, name, layer, dtype in chain.from_iterable(connection.execute(query).partitions(_BATCH)):
+        if tensor_id in needed:
+            row_of_id.append(row := row_of_name.setdefault(name, len(layers)))
+            if row == len(layers):
+                layers.append(layer)
+                dtypes.append(dtype or "")
+    is_float = np.array(["int" not in dtype and dtype != "bool" for dtype in dtypes], np.bool_)
+    return np.array(row_of_id, np.intp), list(row_of_name), layers, is_float
 
 
 def by_tensor(grid: TensorGrid, top: int) -> LayerMap:
@@ -158,39 +161,49 @@ def by_tensor(grid: TensorGrid, top: int) -> LayerMap:
 
 def by_layer(grid: TensorGrid, top: int, parts: Mapping[str, Collection[str]] | None = None) -> LayerMap:
     """A row for each layer, and for each of `parts`, which are the grid's own `still_parts` by default."""
-    groups = [((layer, RowKind.LAYER, layer), rows) for layer, rows in grid.rows_by_layer.items()]
+    layers, layer_of_row = grid.layer_index
+    labels = [(layer, RowKind.LAYER, layer) for layer in layers]
+    rows, groups = [np.arange(len(grid.names))], [layer_of_row]
     if parts := still_parts(grid) if parts is None else parts:
         row_of = {name: row for row, name in enumerate(grid.names)}
         for part, names in parts.items():
-            if rows := [row_of[name] for name in names if name in row_of]:
-                groups.append(((part, RowKind.STILL_PART, grid.layers[rows[0]]), rows))
-    merged, shape = [_merged(grid, rows) for _, rows in groups], (len(groups), len(grid.saves))
-    all_cells = np.array([cells for cells, _ in merged], np.int8).reshape(shape)
-    all_changes = np.array([changes for _, changes in merged], np.float64).reshape(shape)
-    return _most_notable(grid.saves, [label for label, _ in groups], all_cells, all_changes, top)
+            if members := [row_of[name] for name in names if name in row_of]:
+                rows.append(np.array(members))
+                groups.append(np.full(len(members), len(labels)))
+                labels.append((part, RowKind.STILL_PART, grid.layers[members[0]]))
+    return _most_notable(grid.saves, labels, *_merged(grid, np.concatenate(rows), np.concatenate(groups)), top)
 
 
-def _merged(grid: TensorGrid, rows: Sequence[int]) -> tuple[NDArray[np.int8], NDArray[np.float64]]:
-    """Only weights say how much a layer moved: a step counter or a running mean would outshine them."""
-    chosen = np.array(rows)
-    weights = chosen[grid.is_weight[chosen]] if grid.is_weight[chosen].any() else chosen
-    of_all, of_weights = grid.cells[chosen].min(axis=0), grid.cells[weights].min(axis=0)
+def _merged(
+    grid: TensorGrid, rows: NDArray[np.intp], groups: NDArray[np.intp]
+) -> tuple[NDArray[np.int8], NDArray[np.float64]]:
+    """The cells and changes of groups of rows. `groups` numbers them from 0, without gaps.
+
+    Only weights say how much a group moved, if it has any: a step counter or a running mean would outshine them.
+    """
+    order = np.argsort(groups, kind="stable")
+    rows, groups = rows[order], groups[order]
+    starts = np.flatnonzero(np.diff(groups, prepend=-1))
+    is_weight = grid.is_weight[rows]
+    counts = (is_weight | ~np.logical_or.reduceat(is_weight, starts)[groups])[:, None]
+    of_all = np.minimum.reduceat(grid.cells[rows], starts)
+    of_weights = np.minimum.reduceat(np.where(counts, grid.cells[rows], np.int8(Cell.ABSENT)), starts)
     only_others_moved = (of_all == Cell.VALUE_CHANGED) & (of_weights == Cell.UNCHANGED)
-    return np.where(only_others_moved, of_weights, of_all), grid.changes[weights].max(axis=0)
+    changes = np.maximum.reduceat(np.where(counts, grid.changes[rows], _UNDEFINED), starts)
+    return np.where(only_others_moved, of_weights, of_all), changes
 
 
-def _is_still(
-    grid: TensorGrid, rows: Sequence[int], layer_cells: NDArray[np.int8], layer_changes: NDArray[np.float64]
-) -> NDArray[np.bool_]:
-    """Which weights of a layer stood still in several saves in which the layer moved, or in the last such save."""
-    moving = layer_cells == Cell.VALUE_CHANGED
-    if not moving.any():
-        return np.zeros(len(rows), np.bool_)
-    cells, changes = grid.cells[rows][:, moving], grid.changes[rows][:, moving]
-    unchanged = cells == Cell.UNCHANGED
-    slow = (cells == Cell.VALUE_CHANGED) & (changes >= 0) & (changes < _STILL_RATIO * layer_changes[moving])
-    often = (unchanged | slow).sum(axis=1) >= min(_STILL_SAVES, moving.sum())
-    still: NDArray[np.bool_] = grid.is_weight[rows] & (often | unchanged[:, -1])
+def _is_still(grid: TensorGrid) -> NDArray[np.bool_]:
+    """Which weights stood still in several saves in which their layer moved, or in the last such save."""
+    rows, (_, layer_of_row) = np.arange(len(grid.names)), grid.layer_index
+    layer_cells, layer_changes = _merged(grid, rows, layer_of_row)
+    moving = (layer_cells == Cell.VALUE_CHANGED)[layer_of_row]
+    unchanged = moving & (grid.cells == Cell.UNCHANGED)
+    slow = moving & (grid.cells == Cell.VALUE_CHANGED) & (grid.changes >= 0)
+    slow &= grid.changes < _STILL_RATIO * layer_changes[layer_of_row]
+    often = (unchanged | slow).sum(axis=1) >= np.clip(moving.sum(axis=1), 1, _STILL_SAVES)
+    last_moving = len(grid.saves) - 1 - moving[:, ::-1].argmax(axis=1)
+    still: NDArray[np.bool_] = grid.is_weight & (often | unchanged[rows, last_moving])
     return still
 
 
@@ -203,10 +216,7 @@ def still_parts(grid: TensorGrid) -> dict[str, list[str]]:
 
     Many modules whose names differ only in numbers are one part, named by their pattern and count.
     """
-    is_still = np.zeros(len(grid.names), np.bool_)
-    for rows in grid.rows_by_layer.values():
-        is_still[rows] = _is_still(grid, rows, *_merged(grid, rows))
-    if not is_still.any():
+    if not grid.names or not (is_still := _is_still(grid)).any():
         return {}
     moving = _with_parents(grid.names[row] for row in np.flatnonzero(grid.is_weight & ~is_still).tolist())
     modules: defaultdict[str, list[str]] = defaultdict(list)

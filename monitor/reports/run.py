@@ -20,7 +20,7 @@ MOST_MAP_ROWS, MOST_MAP_COLUMNS = 100, 200
 MOST_TENSOR_ROWS = 300_000
 """How many per-tensor rows one map reads. This is what bounds the time of a page."""
 _FEWEST_COLUMNS = 2
-_MOST_POINTS = 3000
+_MOST_POINTS, _MOST_COMPARED_ROWS = 3000, 3000
 _MOST_UNCOMPARED = 10
 
 
@@ -104,12 +104,12 @@ def heat_map(connection: Connection, run: Timeline, layer: str | None) -> LayerM
 
 
 def heat_maps(connection: Connection, runs: Sequence[Timeline], layer: str | None) -> list[LayerMap]:
-    """Whole maps to compare. A part that stands still in one run has its own row in all."""
+    """Maps to compare. A part that stands still in one run has its own row in all."""
     grids = [_grid(connection, run, layer, MOST_TENSOR_ROWS // len(runs)) for run in runs]
     if layer is not None:
-        return [layer_map.by_tensor(grid, top=0) for grid in grids]
+        return [layer_map.by_tensor(grid, top=_MOST_COMPARED_ROWS) for grid in grids]
     parts = {part: names for grid in grids for part, names in layer_map.still_parts(grid).items()}
-    return [layer_map.by_layer(grid, top=0, parts=parts) for grid in grids]
+    return [layer_map.by_layer(grid, top=_MOST_COMPARED_ROWS, parts=parts) for grid in grids]
 
 
 def _grid(connection: Connection, run: Timeline, layer: str | None, most_rows: int) -> layer_map.TensorGrid:
@@ -156,7 +156,13 @@ def layer_pairs(first: LayerMap, second: LayerMap) -> list[LayerPair]:
         shared = [low <= save.step <= high and bool(save.value_changed or save.unchanged) for save in each.saves]
         counted = shared if any(shared) else [True] * len(shared)
         medians.append({row.name: _median_change(row, counted) for row in each.rows})
-    pairs = [LayerPair(name, (medians[0].get(name), medians[1].get(name))) for name in medians[0] | medians[1]]
+    # In a map that was cut, a name that is not there may only have been left out.
+    names = (
+        [name for name in medians[0] if name in medians[1]]
+        if first.left_out or second.left_out
+        else medians[0] | medians[1]
+    )
+    pairs = [LayerPair(name, (medians[0].get(name), medians[1].get(name))) for name in names]
     return sorted(pairs, key=lambda pair: pair.disparity, reverse=True)
 
 

@@ -17,6 +17,7 @@ from tests.reports.runs import ODD_NAMES, STEPS, llm
 from tests.support.daemon import Daemon, query, save, weights
 
 CONFIG = """
+    tensors.frozen = ["model.embed.*"]
     [[watch]]
     path = "runs"
     [[watch]]

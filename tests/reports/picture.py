@@ -1,4 +1,4 @@
-"""Make docs/demo.svg from a real run of the demo in an 80-column terminal: python -m tests.history.picture"""
+"""Make docs/demo.svg from a real run of the demo in an 80-column terminal: python -m tests.reports.picture"""
 
 import io
 import os

@@ -1,10 +1,15 @@
 """`status`, `findings` and `ack`."""
 
+from contextlib import closing
+
 import numpy as np
 import pytest
 
 from monitor.cli.charts import BARS
-from monitor.rules.stream.judge import Memory
+from monitor.rules.stream.judge import StreamState
+from monitor.store import address
+from monitor.store.database import Database
+from monitor.store.schema import finding, stream
 from tests.reports.conftest import History
 from tests.reports.runs import LLM
 from tests.support.commands import ckptmon
@@ -72,6 +77,32 @@ def test_ack_by_id_rule_stream_and_all(scratch):
     assert scratch.sql(resolutions) == [("acknowledged", 6), ("finished", 1)]
 
 
+def test_ack_records_who_and_why(scratch, monkeypatch):
+    monkeypatch.setenv("SUDO_USER", "ada")
+    (row,) = scratch.json("ack", "--rule", "client_missing")["acknowledged"]
+    assert (row["acknowledged_by"], row["note"]) == ("ada", None)
+    output = scratch.run("ack", "--rule", "client_direction", "--by", "bob", "--note", "new\ndata")
+    assert ("acknowledged by" in output, "Note: new\\ndata" in output) == (True, True)
+    assert scratch.sql("select acknowledged_by from finding_history where note is not null") == [("bob",)]
+
+
+def test_fail_on_counts_open_findings_of_that_severity_or_worse(history):
+    for name, severity, code in [("fl", "warning", 1), ("fl", "critical", 0), ("llm", "info", 1), ("old", "info", 0)]:
+        history.run("findings", name, "--all", "--json", "--fail-on", severity, exits=code)
+
+
+def test_notes_are_no_trouble_and_unread_tensors_are_said(scratch):
+    with closing(Database(address.parse(scratch.url))) as database, database.writing() as connection:
+        connection.execute(finding.update().values(severity="info"))
+        connection.execute(stream.update().where(stream.c.site == "edge").values(latest={"unread_tensors": 3}))
+    status = scratch.json("status")
+    assert {row["state"] for row in (*status["streams"], *status["federations"])} == {"ok", "finished"}
+    assert {row["unread_tensors"] for row in status["streams"] if row["site"] == "edge"} == {3}
+    output = scratch.run("status")
+    assert ("ok, 3 unread" in output, "No open findings, 6 notes" in output) == (True, True)
+    scratch.run("findings", "--fail-on", "warning")
+
+
 def test_an_unclear_ack_changes_nothing(scratch):
     ((at_edge,),) = scratch.sql("select finding_id from finding_history where site = 'edge'")
     for options, said in [
@@ -95,7 +126,8 @@ def test_resetting_a_baseline_touches_only_what_is_named(scratch):
         return [name[-1] for (name,) in clients], scratch.sql(f"{own} and memory is not null") != []
 
     def memory():
-        return Memory.from_bytes(scratch.sql("select memory from ckptmon_stream where name like 'runs/llm2%'")[0][0])
+        ((stored,),) = scratch.sql("select memory from ckptmon_stream where name like 'runs/llm2%'")
+        return StreamState.from_bytes(stored).rules
 
     scratch.run("ack", "--rule", "client_missing")
     assert remembered() == (list("12345"), True)
@@ -105,7 +137,7 @@ def test_resetting_a_baseline_touches_only_what_is_named(scratch):
     assert remembered() == (list("1245"), False)
     before = memory()
     scratch.run("ack", "--stream", "llm2", "--reset-baseline")
-    assert (len(before.baseline.spans), memory().baseline.spans, memory().times) == (20, (), before.times)
+    assert (len(before["update_spike"].values["spans"]), "update_spike" in memory()) == (20, False)
 
 
 def test_beside_a_running_daemon(daemon, monkeypatch, capsys):

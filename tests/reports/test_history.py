@@ -7,13 +7,18 @@ import subprocess
 import sys
 import time
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 from rich.cells import cell_len
 
 from monitor.cli.charts import BARS, Line, Mark, Scale, print_map
+from monitor.reports import changes, lookup
 from monitor.store import address, diffs
 from monitor.store.database import Database
+from monitor.store.overview import overview
+from monitor.store.schema import checkpoint
+from monitor.web.pages.report import report
 from tests.reports.runs import LLM, ODD_NAMES, STEPS
 from tests.support.commands import CKPTMON, ckptmon
 
@@ -152,6 +157,58 @@ def test_finding_a_stream_by_part_of_its_name(history):
     assert "runs/llm2/step-N" in history.run("history", "runs/lml2/step-N", exits=2).splitlines()[1]
     for name in ("nothing", "%", "", "\udcff"):
         assert "no stream has" in history.run("history", name, exits=2)
+
+
+def test_finding_a_stream_by_its_folders_path(history, monkeypatch, tmp_path):
+    (row,) = history.json("history", "llm", "--site", "lab", "--to", 100)["diffs"]
+    folder = Path(row["new_path"]).parent
+    (tmp_path / "link").symlink_to(folder)
+    monkeypatch.chdir(folder)
+    for path in (folder, f"{folder}/", ".", "../llm", tmp_path / "link"):
+        assert {row["site"] for row in history.json("history", path)["diffs"]} == {"lab"}
+    assert history.run("history", folder.parent / "fl").startswith("Federation runs/fl")
+    assert history.run("history", folder.parent / "fl/clients/client-3").startswith("runs/fl/clients/client-3")
+    assert LLM in history.run("history", folder.parent, exits=2)
+
+
+def test_attempts_are_kept_apart(scratch):
+    with closing(Database(address.parse(scratch.url))) as database, database.writing() as connection:
+        later = checkpoint.c.path.contains("llm2") & (checkpoint.c.step > 85)
+        connection.execute(checkpoint.update().where(later).values(attempt=2, step=checkpoint.c.step - 85))
+    first, second = scratch.run("history", "llm2", "--to", 7).split("Attempt 2")
+    assert ("Attempt 1" in first, cells(first, "head"), cells(second, "head")) == (True, "+######", "#####")
+    assert [row["step"] for row in scratch.json("history", "llm2", "--to", 2)["diffs"]] == [1, 2, 1, 2]
+    assert len(scratch.json("history", "llm2", "--attempt", 2)["diffs"]) == 5
+
+
+def test_ranking_a_rounds_clients(history):
+    clients = history.json("history", "fl", "--round", 11)["clients"]
+    pulls = history.sql("select client, weight * update_norm from client_history where round = 11 order by 2 desc")
+    total = sum(pull for _, pull in pulls)
+    assert [(row["client"], row["share"]) for row in clients] == [(c, pytest.approx(p / total)) for c, p in pulls]
+    in_layer = dict(
+        history.sql(
+            "select client, sum(l2_distance * l2_distance) from tensor_history"
+            " where step = 11 and layer = 'hidden' and client is not null group by client"
+        )
+    )
+    weights = history.sql("select client, weight from client_history where round = 11")
+    expected = {client: weight * in_layer[client] ** 0.5 for client, weight in weights}
+    assert clients[0]["layers"]["hidden"] == pytest.approx(expected["client-3"] / sum(expected.values()))
+    lines = history.run("history", "fl", "--round", 11).splitlines()
+    assert (lines[2].split()[0], next(line for line in lines if "hidden" in line).split()[2]) == ("client-3",) * 2
+    assert history.run("history", "fl", "--round", 11, "--csv").count("\n") == 1 + 5 * 3
+    assert "not a federation" in history.run("history", "llm2", "--round", 1, exits=2)
+
+
+def test_the_pages_queries_run_on_this_database(recorded):
+    with closing(Database(address.parse(recorded))) as database, database.reading() as connection:
+        streams = lookup.streams_at(connection, "lab")
+        page = report(connection, [*lookup.find(streams, "fl"), *lookup.find(streams, LLM)])
+        assert changes.version(connection, streams) != changes.version(connection, streams[1:])
+        assert {row.rule for row in overview(connection, "edge").findings} == {"non_finite"}
+    for title in ("Tensors by step", "Figures by step", "Beside the other clients", "share of the global step"):
+        assert title in page
 
 
 @pytest.mark.parametrize("options", [("--json", "--csv"), ("--from", 2, "--to", 1), ("--to", 2**63), ("--kind", "x")])

@@ -62,7 +62,7 @@ def test_the_description_has_the_fields_of_the_answers(client):
         ("/run?stream=sound&first=999", 200, "No checkpoint has been compared"),
         ("/run?stream=sound&layer=nothing", 200, "no per-tensor rows"),
         ("/tensor?stream=sound&tensor=nothing", 200, "no rows"),
-        ("/compare?stream=sound&other=again&last=20", 404, "no compared checkpoint"),
+        ("/compare?stream=sound&other=again&first=99", 404, "no compared checkpoint"),
         ("/client?stream=sound", 404, "not a client"),
         ("/federation?federation=runs/fl&first=99", 200, "No client has reported"),
         ("/round?federation=runs/fl&round=99", 404, "round 99"),

@@ -97,7 +97,8 @@ def test_a_scrape_costs_the_same_after_many_closed_findings(scratch):
             closed = [{"resolution": "passed", "occurred_at": 1}, {"resolution": "acknowledged", "occurred_at": 4e9}]
             connection.execute(finding.insert(), [row | each for each in closed] * 2500)
         later_cost, after = cost_and_findings()
-    assert (after, later_cost < 1.1 * cost) == (before, True)
+    assert after == before
+    assert later_cost < 1.1 * cost
     assert sum(row.open for row in after if row.rule == "non_finite") == 1
 
 
