@@ -56,8 +56,8 @@ def _mark(client: ClientRow, number: int) -> Mark:
         return _MISSING
     if (update := client.updates.get(number)) is None:
         return _ABSENT
-    if update.flags:
-        letter, rule = flag_letter(update.flag_list)
+    if update.marks:
+        letter, rule = flag_letter(update.marks)
         return Mark(letter, ALARM, rule)
     if update.state != JUDGED:
         return _WAITING

@@ -79,7 +79,7 @@ def client_grid(
         return ClientGrid([], 0, {}, [], 0, (), {})
     judged = {number: judged[number] for number in shown if number in judged}
     updates: defaultdict[str, dict[int, ClientRecord]] = defaultdict(dict)
-    for row in rounds.client_rows(connection, federation.stream_ids, Steps(shown[0], shown[-1])):
+    for row in rounds.current_updates(connection, federation.stream_ids, Steps(shown[0], shown[-1])):
         updates[row.client][row.round] = row
     missed = _missed(connection, federation_id, findings, judged.values())
     accused = {row.client for row in findings if row.is_open and row.is_trouble}
@@ -114,7 +114,7 @@ def _missed(
 def _rank(client: ClientRow) -> tuple[float, ...]:
     updates = client.updates.values()
     oddest = max((abs(math.log(row.norm_ratio or 1)) for row in updates), default=0)
-    return client.has_open_finding, sum(bool(row.flags) for row in updates) + len(client.missed), oddest
+    return client.has_open_finding, sum(bool(row.marks) for row in updates) + len(client.missed), oddest
 
 
 def _shares(clients: Sequence[ClientRow], number: int) -> dict[str, float]:
@@ -138,7 +138,7 @@ class ClientEvidence:
 def client_evidence(
     connection: Connection, federation_id: int, client: str, steps: Steps, most_rounds: int
 ) -> ClientEvidence:
-    own = list(rounds.rows_of_client(connection, federation_id, client, steps))
+    own = rounds.rows_of_client(connection, federation_id, client, steps)
     own = own[:most_rounds] if steps.from_start else own[-most_rounds:]
     if not own:
         return ClientEvidence([], {name: [] for name in EVIDENCE})

@@ -233,10 +233,14 @@ class ClientRecord(_InRound):
     weight: float | None
     flags: Flags
     created_at: Time
+    examples: float | None
+    left_out: str | None
+    superseded_at: Time | None
 
     @property
-    def flag_list(self) -> list[str]:
-        return _flag_list(self.flags)
+    def marks(self) -> list[str]:
+        """Its flags, and `left_out` if it was kept out of the aggregation."""
+        return _flag_list(self.flags) + ([] if self.left_out is None else ["left_out"])
 
 
 KINDS = tuple(DiffKind)

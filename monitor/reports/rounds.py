@@ -25,6 +25,11 @@ def _of(view: TableClause, which: ColumnElement[bool], steps: Steps) -> Query:
     return select(view).join(stream, its_stream).where(which, *steps.conditions(view.c.round))
 
 
+def _current_updates(which: ColumnElement[bool], steps: Steps) -> Query:
+    """Without those of a round that was redone."""
+    return _of(_CLIENTS, which, steps).where(_CLIENTS.c.superseded_at.is_(None))
+
+
 def round_rows(
     connection: Connection, federation_ids: Collection[int], steps: Steps, window: Window = ALL_ROWS
 ) -> Rows[RoundRecord]:
@@ -40,13 +45,20 @@ def last_round(connection: Connection, federation: Subject) -> RoundRecord | Non
 def client_rows(
     connection: Connection, stream_ids: Collection[int], steps: Steps, window: Window = ALL_ROWS
 ) -> Rows[ClientRecord]:
+    """With the updates of rounds that were redone."""
+    c = _CLIENTS.c
     query = _of(_CLIENTS, among(stream.c.id, stream_ids), steps)
-    in_order = query.order_by(stream.c.federation_id, _CLIENTS.c.round, _CLIENTS.c.client)
+    in_order = query.order_by(stream.c.federation_id, c.round, c.client, c.created_at)
     return stream_rows(connection, ClientRecord, window.of(in_order))
 
 
+def current_updates(connection: Connection, stream_ids: Collection[int], steps: Steps) -> list[ClientRecord]:
+    query = _current_updates(among(stream.c.id, stream_ids), steps)
+    return fetch(connection, ClientRecord, query.order_by(_CLIENTS.c.round, _CLIENTS.c.client))
+
+
 def reported_rounds(connection: Connection, stream_ids: Collection[int], steps: Steps) -> list[int]:
-    query = _of(_CLIENTS, among(stream.c.id, stream_ids), steps).with_only_columns(_CLIENTS.c.round)
+    query = _current_updates(among(stream.c.id, stream_ids), steps).with_only_columns(_CLIENTS.c.round)
     return list(connection.scalars(query.distinct()))
 
 
@@ -54,13 +66,13 @@ def next_report(connection: Connection, federation_id: int, client: str, since: 
     """The first round from `since` on in which the client reported, at any site."""
     its_streams = (stream.c.federation_id == federation_id) & (stream.c.client == client)
     number: int | None = connection.scalar(
-        _of(_CLIENTS, its_streams, Steps(since)).with_only_columns(func.min(_CLIENTS.c.round))
+        _current_updates(its_streams, Steps(since)).with_only_columns(func.min(_CLIENTS.c.round))
     )
     return number
 
 
 def rows_of_client(connection: Connection, federation_id: int, client: str, steps: Steps) -> list[ClientRecord]:
-    query = _of(_CLIENTS, (stream.c.federation_id == federation_id) & (stream.c.client == client), steps)
+    query = _current_updates((stream.c.federation_id == federation_id) & (stream.c.client == client), steps)
     return fetch(connection, ClientRecord, query.order_by(_CLIENTS.c.round))
 
 
@@ -69,7 +81,7 @@ def ranges_of_others(
 ) -> dict[tuple[int, str], tuple[float, float]]:
     """By round and figure, the least and the most among all clients but this one."""
     ends = (extreme(_CLIENTS.c[name]) for name in figures for extreme in (func.min, func.max))
-    query = _of(_CLIENTS, (stream.c.federation_id == federation_id) & (stream.c.client != client), steps)
+    query = _current_updates((stream.c.federation_id == federation_id) & (stream.c.client != client), steps)
     rows = connection.execute(query.with_only_columns(_CLIENTS.c.round, *ends).group_by(_CLIENTS.c.round))
     return {
         (number, name): (least, most)

@@ -61,6 +61,8 @@ class Timeline:
     attempt: int
     saves: Sequence[Save]
     findings: Sequence[tuple[Save, Finding]]
+    last_good: Save | None
+    """None also while it is the latest save."""
 
     def most_eventful(self, most: int) -> list[Save]:
         return most_eventful(self.saves, most, {save.diff_id for save, row in self.findings if row.is_trouble})
@@ -76,7 +78,8 @@ def timeline(connection: Connection, stream: Stream, steps: Steps, findings: Seq
     attempts = sorted({save.attempt for save in saves})
     attempt = max(attempts, default=diffs.FIRST_ATTEMPT) if steps.attempt is None else steps.attempt
     own = sorted((save for save in saves if save.attempt == attempt), key=lambda save: save.order)
-    return Timeline(attempts, attempt, own, at_saves(findings, own))
+    last_good = next((save for save in own[:-1] if save.checkpoint_id == stream.last_good_id), None)
+    return Timeline(attempts, attempt, own, at_saves(findings, own), last_good)
 
 
 def most_eventful(saves: Sequence[Save], most: int, with_findings: Collection[int] = ()) -> list[Save]:

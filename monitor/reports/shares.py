@@ -52,7 +52,7 @@ def of_round(connection: Connection, federation: Subject, number: int | None) ->
         number = last.round if (last := rounds.last_round(connection, federation)) else 0
     # A share is of the whole step, so clients at other sites count too.
     members = list(connection.scalars(select(stream.c.id).where(stream.c.federation_id == federation.federation_id)))
-    updates = list(rounds.client_rows(connection, members, Steps(number, number)))
+    updates = rounds.current_updates(connection, members, Steps(number, number))
     if not updates:
         raise NoSingleMatch(f"{federation.name}: no client has reported in round {number}.")
     is_weighted = any(row.weight is not None for row in updates)
@@ -68,7 +68,7 @@ def of_round(connection: Connection, federation: Subject, number: int | None) ->
             row.client,
             overall.get(row.client, None if row.update_norm is None else 0.0),
             {layer: shares[row.client] for layer, shares in by_layer.items() if row.client in shares},
-            row.flag_list,
+            row.marks,
         )
         for row in updates
         if row.site in federation.sites

@@ -48,7 +48,7 @@ def make_picture(folder):
         daemon.once()
     with serving(daemon.db) as client, sync_playwright() as driver:
         browser = driver.chromium.launch(executable_path=shutil.which("chromium"))
-        page = browser.new_page(viewport={"width": 1200, "height": 1130})
+        page = browser.new_page(viewport={"width": 1200, "height": 1050})
         Visitor(page).open(client.base_url.join("/run?stream=llama"))
         # The temporary folder means nothing to a reader.
         page.locator("p.name, .command code").evaluate_all(

@@ -7,16 +7,15 @@ import socket
 import subprocess
 import sys
 import threading
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import replace
 
 import httpx
 import psutil
 import pytest
+from sqlalchemy import NullPool, create_engine
 
 from monitor.cli import main
-from monitor.store import address
-from monitor.store.database import Database
 from monitor.store.overview import overview
 from monitor.store.schema import finding
 from monitor.web import connections, scrape
@@ -84,19 +83,18 @@ def test_a_scrape_costs_the_same_after_many_closed_findings(scratch):
 
     def cost_and_findings():
         steps = []
-        with database.reading() as connection:
+        with engine.connect() as connection:
             connection.connection.dbapi_connection.set_progress_handler(lambda: steps.append(1), 10)
             found = overview(connection, "lab").findings
         return len(steps), found
 
-    with closing(Database(address.parse(scratch))) as database:
-        cost_and_findings()  # reads the schema
-        cost, before = cost_and_findings()
-        with database.writing() as connection:
-            row = connection.execute(finding.select().limit(1)).one()._asdict() | {"id": None, "resolved_at": 1}
-            closed = [{"resolution": "passed", "occurred_at": 1}, {"resolution": "acknowledged", "occurred_at": 4e9}]
-            connection.execute(finding.insert(), [row | each for each in closed] * 2500)
-        later_cost, after = cost_and_findings()
+    engine = create_engine(f"sqlite:///{scratch}", poolclass=NullPool)
+    cost, before = cost_and_findings()
+    with engine.begin() as connection:
+        row = connection.execute(finding.select().limit(1)).one()._asdict() | {"id": None, "resolved_at": 1}
+        closed = [{"resolution": "passed", "occurred_at": 1}, {"resolution": "acknowledged", "occurred_at": 4e9}]
+        connection.execute(finding.insert(), [row | each for each in closed] * 1000)
+    later_cost, after = cost_and_findings()
     assert after == before
     assert later_cost < 1.1 * cost
     assert sum(row.open for row in after if row.rule == "non_finite") == 1

@@ -7,8 +7,9 @@ from urllib.parse import urlencode
 from pydantic import BaseModel, ConfigDict, Field
 
 from monitor.reports.lookup import Subject
-from monitor.reports.records import Stream
+from monitor.reports.records import Finding, Stream
 from monitor.reports.sql import Steps
+from monitor.rules.registry import RULES
 
 Number = Annotated[int, Field(ge=0, lt=2**63)]
 Name = Annotated[str, Field(pattern=r"^[^\x00]*$")]
@@ -80,3 +81,13 @@ def of_subject(subject: Subject) -> Address:
     if subject.federation_id:
         return Address(view=View.FEDERATION, federation=subject.name, site=subject.sites[0])
     return of_stream(subject.streams[0])
+
+
+def is_about_a_round(finding: Finding) -> bool:
+    return finding.rule in RULES and RULES[finding.rule].scope == "federation"
+
+
+def of_name(finding: Finding, name: str) -> Address:
+    """Of one of a finding's `tensors`. A federation's rules name layers there."""
+    run = Address(view=View.RUN, stream=finding.stream, site=finding.site)
+    return run.but(layer=name) if is_about_a_round(finding) else run.but(view=View.TENSOR, tensor=name)

@@ -51,14 +51,14 @@ def _letter(client: ClientRow, number: int) -> tuple[str, str] | None:
     if number in client.missed:
         return "M", MISSING
     update = client.updates.get(number)
-    return federation.flag_letter(update.flag_list) if update and update.flags else None
+    return federation.flag_letter(update.marks) if update and update.marks else None
 
 
 def _described(client: ClientRow, number: int) -> str:
     if (update := client.updates.get(number)) is None:
         return MISSING if number in client.missed else "took no part"
     size = f"{figure_text(update.norm_ratio)} times the median" if update.state == JUDGED else "not judged yet"
-    return ", ".join([size, *update.flag_list])
+    return ", ".join([size, *update.marks])
 
 
 def _ratio_panel(grid: ClientGrid, links: Sequence[Address | None]) -> Panel:
@@ -101,8 +101,8 @@ def client_figure(evidence: ClientEvidence) -> Json:
     """Each of the client's figures as a line, over the other clients' range as a band."""
     numbers = [row.round for row in evidence.updates]
     hover = [f"round {number:,}" for number in numbers]
-    flagged = [row for row in evidence.updates if row.flags]
-    reasons = [Label(f"round {row.round:,}: {', '.join(row.flag_list)}") for row in flagged]
+    flagged = [row for row in evidence.updates if row.marks]
+    reasons = [Label(f"round {row.round:,}: {', '.join(row.marks)}") for row in flagged]
     stack = []
     for name, others in evidence.others.items():
         own = [getattr(row, name) for row in evidence.updates]

@@ -1,14 +1,16 @@
 """The views of a federation, of one of its rounds, and of one of its clients."""
 
 import time
+from collections.abc import Sequence
 
 from monitor.reports import federation, findings, rounds, shares, status
 from monitor.reports.lookup import NoSingleMatch, Subject
+from monitor.reports.records import Finding
 from monitor.reports.sql import Steps
 from monitor.web.pages import federation_figures
-from monitor.web.pages.address import Address, View, of_run, of_stream, of_subject
+from monitor.web.pages.address import Address, View, is_about_a_round, of_run, of_stream, of_subject
 from monitor.web.pages.context import Context, Page
-from monitor.web.pages.runs import heading
+from monitor.web.pages.runs import heading, restore_command
 
 _MOST_ROUNDS = _MOST_CLIENTS = 100
 _MOST_LAYERS, _MOST_CLIENT_ROUNDS, _ROUND_TABLE_ROWS = 200, 1000, 10
@@ -29,6 +31,7 @@ def federation_view(context: Context, address: Address) -> Page:
         "findings": rows,
         "incidents": findings.open_incidents(rows),
         "grid": grid,
+        "last_good": _last_good(context, subject, rows),
         "client_addresses": clients,
         "global_models": [(row, of_run(row)) for row in subject.global_streams],
         "figure": federation_figures.federation_figure(grid, [clients.get(row.name) for row in grid.clients]),
@@ -37,6 +40,15 @@ def federation_view(context: Context, address: Address) -> Page:
         "round_address": of_subject(subject).but(view=View.ROUND),
     }
     return Page("federation.html", subject.name, values)
+
+
+def _last_good(context: Context, subject: Subject, rows: Sequence[Finding]) -> tuple[int, str] | None:
+    """The round of the global model from before the earliest open fault, and the command that restores it."""
+    faults = (row for row in rows if row.is_open and (row.client is None or is_about_a_round(row)))
+    number = min((row.last_good_step for row in faults if row.last_good_step is not None), default=None)
+    if number is None or not subject.global_streams:
+        return None
+    return number, restore_command(context, subject.global_streams[0], number, name_the_step=True)
 
 
 def round_view(context: Context, address: Address) -> Page:

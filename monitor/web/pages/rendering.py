@@ -17,7 +17,7 @@ from monitor.reports.redaction import Redaction
 from monitor.rules.registry import RULES
 from monitor.util.text import counted, printable
 from monitor.web.pages import federations, overview, runs
-from monitor.web.pages.address import Address, View
+from monitor.web.pages.address import Address, View, of_name
 from monitor.web.pages.context import Context, Page
 from monitor.web.pages.panels import Json, Label, figure_text
 
@@ -54,7 +54,7 @@ class Renderer:
             lstrip_blocks=True,
             finalize=self._finalized,
         )
-        self._templates.globals |= {"href": href, "is_live": is_live, "View": View, "Address": Address}
+        self._templates.globals |= {"href": href, "is_live": is_live, "View": View, "address_of_name": of_name}
         self._templates.tests["containing"] = operator.contains
         self._templates.filters |= {
             "figure": figure_text,

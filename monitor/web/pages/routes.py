@@ -18,10 +18,9 @@ from monitor.errors import UserError
 from monitor.reports import changes, findings, lookup, run
 from monitor.reports.lookup import NoSingleMatch
 from monitor.reports.records import Stream
-from monitor.rules.registry import RULES
 from monitor.web.access import Access, access_of, cookie_name
 from monitor.web.backend import Backend
-from monitor.web.pages.address import Address, View, of_stream, of_subject
+from monitor.web.pages.address import Address, View, is_about_a_round, of_stream, of_subject
 from monitor.web.pages.context import Context
 from monitor.web.pages.overview import daemon_trouble
 from monitor.web.pages.rendering import Renderer, asset
@@ -86,7 +85,7 @@ class Pages:
             row, context = found[0], Context(connection, lookup.streams_at(connection, None))
             stream, attempt = context.stream(row.stream, row.site), run.attempt_of(connection, row)
         federation = context.federation_of(stream)
-        if federation and stream.client is None and row.rule in RULES and RULES[row.rule].scope == "federation":
+        if federation and stream.client is None and is_about_a_round(row):
             address = of_subject(federation)
         else:
             address = of_stream(stream).but(attempt=None if stream.federation else attempt)

@@ -9,7 +9,7 @@ from monitor.reports.records import Save, TensorRecord
 from monitor.reports.run import Timeline
 from monitor.web.pages import panels
 from monitor.web.pages.address import Address
-from monitor.web.pages.panels import BAND, GREY, ORANGE, RED, Axis, Json, Label, Panel, Values, figure_text
+from monitor.web.pages.panels import BAND, BLUE, GREY, ORANGE, RED, Axis, Json, Label, Panel, Values, figure_text
 
 _CELL_WORDS = {
     Cell.NAN: "NaN",
@@ -54,6 +54,7 @@ class _StepAxis:
 
     def __init__(self, run: Timeline) -> None:
         self.axis = Axis("Step", [save.step for save in run.saves])
+        self._last_good = run.last_good
         self._places = dict(zip((save.diff_id for save in run.saves), self.axis.places, strict=True))
         self._findings = sorted(run.findings, key=lambda pair: not pair[1].is_open)
         self._findings = [pair for pair in self._findings if pair[1].is_trouble][:_MOST_FINDINGS]
@@ -67,12 +68,20 @@ class _StepAxis:
     def figure(self, stack: Sequence[Panel]) -> Json:
         return panels.stacked(self.axis, stack, sorted(set(self.of([save for save, _ in self._findings]))))
 
-    def finding_markers(self, row: int) -> Json | None:
+    def finding_markers(self, row: int) -> list[Json]:
+        """Those of the findings, and of the last good checkpoint."""
         rules: dict[Save, list[str]] = {}
         for save, finding in self._findings:
             rules.setdefault(save, []).append(finding.rule)
+        if not rules:
+            return []
         hover = [Label(shorten(f"step {save.step:,}: {', '.join(names)}", 80)) for save, names in rules.items()]
-        return panels.markers(self.of(list(rules)), [row] * len(rules), "triangle-up", RED, 9, hover) if rules else None
+        traces = [panels.markers(self.of(list(rules)), [row] * len(rules), "triangle-up", RED, 9, hover)]
+        if good := self._last_good:
+            traces.append(
+                panels.markers(self.of([good]), [row], "circle", BLUE, 8, [Label(f"step {good.step:,}: last good")])
+            )
+        return traces
 
 
 def run_figure(run: Timeline, drawn: LayerMap, links: Sequence[Address | None], layer: str | None) -> Json:
@@ -119,10 +128,15 @@ def tensor_figure(run: Timeline, rows: Sequence[tuple[Save, TensorRecord]]) -> J
     return steps.figure(stack) if stack else {}
 
 
-def legend(*maps: LayerMap) -> list[tuple[str, str, str]]:
+def legend(runs: Sequence[Timeline], maps: Sequence[LayerMap]) -> list[tuple[str, str, str]]:
     """For each symbol that occurs: its style class, its character and its meaning."""
     occurring = {cell for drawn in maps for row in drawn.rows for cell in row.cells}
-    return [(cell.name.lower(), _SYMBOLS[cell][-1], _CELL_WORDS[cell]) for cell in _SYMBOLS if cell in occurring]
+    entries = [(cell.name.lower(), _SYMBOLS[cell][-1], _CELL_WORDS[cell]) for cell in _SYMBOLS if cell in occurring]
+    if troubled := [run for run in runs if occurring and any(row.is_trouble for _, row in run.findings)]:
+        entries.append(("flag", "\N{BLACK UP-POINTING TRIANGLE}", "finding"))
+    if any(run.last_good for run in troubled):
+        entries.append(("good", "\N{BLACK CIRCLE}", "last good checkpoint"))
+    return entries
 
 
 def _map_panel(
@@ -153,7 +167,7 @@ def _map_panel(
     ]
     labels = [row.name.removeprefix(prefix) for row in rows]
     if findings := steps.finding_markers(len(rows)):
-        traces.append(findings)
+        traces += findings
         labels.append("findings")
     return panels.heat_panel(title, labels, traces)
 

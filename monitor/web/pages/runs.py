@@ -52,20 +52,21 @@ def run_view(context: Context, address: Address) -> Page:
         "map": drawn,
         "links": list(zip(drawn.rows, links, strict=True)),
         "figure": run_figures.run_figure(timeline, drawn, links, address.layer) if timeline.saves else {},
-        "legend": run_figures.legend(drawn),
+        "legend": run_figures.legend([timeline], [drawn]),
         "has_still_parts": any(row.kind == RowKind.STILL_PART for row in drawn.rows),
         "unrecorded": run_figures.unrecorded_series(timeline),
         "uncompared": run.uncompared(context.connection, stream),
         "last_good": last_good,
-        "restore_command": _restore_command(context, stream, last_good.step) if last_good else None,
+        "restore_command": restore_command(context, stream, last_good.step) if last_good else None,
         "can_compare": any(_is_comparable(row, stream) for row in context.streams),
     }
     title = stream.name if address.layer is None else f"{address.layer} of {stream.name}"
     return Page("run.html", title, heading(context, stream, address) | values)
 
 
-def _restore_command(context: Context, stream: Stream, step: int | None) -> str:
-    options = [*(["--site", stream.site] if context.has_several_sites else []), *context.command_options]
+def restore_command(context: Context, stream: Stream, step: int | None, name_the_step: bool = False) -> str:
+    options = ["--step", str(step)] if name_the_step else []
+    options += [*(["--site", stream.site] if context.has_several_sites else []), *context.command_options]
     arguments = [stream.name, "restored" if step is None else f"restored-{step}"]
     words = [*options, "--", *arguments] if stream.name.startswith("-") else [*arguments, *options]
     return shlex.join(["ckptmon", "restore", *words])
@@ -118,7 +119,7 @@ def compare_view(context: Context, address: Address) -> Page:
         "sides": list(zip(streams, map(of_run, streams), figures, strict=True)),
         "pairs": pairs[: run.MOST_MAP_ROWS],
         "left_out": len(pairs) - len(names),
-        "legend": run_figures.legend(*maps),
+        "legend": run_figures.legend(timelines, maps),
         "is_sampled": any(len(drawn.saves) < len(each.saves) for drawn, each in zip(maps, timelines, strict=True)),
     }
     return Page("compare.html", f"{stream.name} and {streams[1].name}", heading(context, stream, address) | values)
