@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-SLOW_FIXTURES = {"cluster", "daemons", "postgres", "public_model", "samples"}
+SLOW_FIXTURES = {"cluster", "daemons", "minio", "postgres", "public_model", "samples"}
 SLOW_PATHS = {"end_to_end", "operations", "test_demo.py"}
 _SLOW_CASES = re.compile(r"compiled|[\[-]postgres[\]-]")
 """In a new checkout, numba takes seconds to compile the kernel for each pair of dtypes."""
