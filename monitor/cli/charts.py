@@ -48,8 +48,9 @@ class Scale:
         index = level(value, self.low, self.high)
         return Mark(BARS[index], _COLOURS[index])
 
-    def legend(self, what: str) -> Text:
-        return Text.assemble(f"{figure(self.low)} ", *zip(BARS, _COLOURS, strict=True), f" {figure(self.high)}  {what}")
+    def legend(self, what: str, is_exceeded: bool = False) -> Text:
+        high = figure(self.high) + (" or more" if is_exceeded else "")
+        return Text.assemble(f"{figure(self.low)} ", *zip(BARS, _COLOURS, strict=True), f" {high}  {what}")
 
 
 def sparkline(changes: Sequence[tuple[float | None, int]]) -> Text:

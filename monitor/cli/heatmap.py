@@ -13,6 +13,7 @@ from monitor.reports.diffs import TensorFilter
 from monitor.reports.findings import at_saves
 from monitor.reports.layer_map import Cell, LayerMap, RowKind
 from monitor.reports.records import Finding, Save, Stream
+from monitor.reports.run import MOST_TENSOR_ROWS_ON_REQUEST
 from monitor.reports.scale import typical_range
 from monitor.reports.sql import ALL_STEPS, Steps
 from monitor.util.text import counted
@@ -57,8 +58,9 @@ def print_heat_map(
         charts.print_map(_CORNER, [save.step for save in each.saves], lines)
         all_lines += lines
         remarks += [f"{prefix}: {text}" if prefix else text for text in _remarks(each, len(saves_of[attempt]), which)]
+    beyond = any(change and change > scale.high for each in maps.values() for change in each.changes())
     what = "relative change" + (", the largest in the layer" if which.ids is None else "")
-    charts.print_legend(scale.legend(what), all_lines)
+    charts.print_legend(scale.legend(what, beyond), all_lines)
     if any(row.kind == RowKind.STILL_PART for each in maps.values() for row in each.rows):
         remarks.append("A part that hardly moves has a row of its own, so that its layer does not hide it")
     if earlier := len(attempts) - len(maps):
@@ -73,7 +75,9 @@ def print_heat_map(
 def _fitted_map(connection: Connection, saves: list[Save], steps: Steps, which: TensorFilter, top: int) -> LayerMap:
     """The labels decide how many saves fit, and the saves which labels there are, so this narrows until both agree."""
     group = layer_map.by_layer if which.ids is None else layer_map.by_tensor
-    grid = layer_map.read_grid(connection, _window(saves, steps, charts.room()), which)
+    per_save = max(save.tensor_count for save in saves) if which.ids is None else len(which.ids)
+    most = min(charts.room([_WHOLE]), max(MOST_TENSOR_ROWS_ON_REQUEST // max(per_save, 1), 2))
+    grid = layer_map.read_grid(connection, _window(saves, steps, most), which)
     while True:
         drawn = group(grid, top)
         room = charts.room([_WHOLE, *(row.name for row in drawn.rows)])

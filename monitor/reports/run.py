@@ -19,6 +19,8 @@ from monitor.store.states import Status
 MOST_MAP_ROWS, MOST_MAP_COLUMNS = 100, 200
 MOST_TENSOR_ROWS = 300_000
 """How many per-tensor rows one map reads. This is what bounds the time of a page."""
+MOST_TENSOR_ROWS_ON_REQUEST = 3_000_000
+"""The same in the terminal, and on a page whose reader has asked for more saves."""
 _FEWEST_COLUMNS = 2
 _MOST_POINTS, _MOST_COMPARED_ROWS = 3000, 3000
 _MOST_UNCOMPARED = 10
@@ -100,9 +102,9 @@ def most_eventful(saves: Sequence[Save], most: int, with_findings: Collection[in
     return [*(max(saves[start:end], key=rank) for start, end in pairwise(edges)), saves[-1]]
 
 
-def heat_map(connection: Connection, run: Timeline, layer: str | None) -> LayerMap:
+def heat_map(connection: Connection, run: Timeline, layer: str | None, more_saves: bool = False) -> LayerMap:
     """The run's layers or, of one layer, its tensors."""
-    grid = _grid(connection, run, layer, MOST_TENSOR_ROWS)
+    grid = _grid(connection, run, layer, MOST_TENSOR_ROWS_ON_REQUEST if more_saves else MOST_TENSOR_ROWS)
     return layer_map.by_layer(grid, MOST_MAP_ROWS) if layer is None else layer_map.by_tensor(grid, MOST_MAP_ROWS)
 
 

@@ -9,7 +9,7 @@ BARS = "▁▂▃▄▅▆▇█"
 _LEAST_RANGE = 10.0
 """So that a steady run looks steady."""
 _OUTLIER_GAP, _MOST_OVER_MEDIAN = 10.0, 1000.0
-_OUTLIER_SHARE = 1 / 6
+_OUTLIER_SHARE = 0.5
 """How much longer the scale gets where there are outliers, so that they alone have its top."""
 
 

@@ -44,7 +44,7 @@ def test_the_heat_map_reads_without_colour(history):
     assert [step for step, cell in zip(STEPS, spiking.split()[1:], strict=True) if "█" in cell] == [800]
     assert spiking.index("█") == output.splitlines()[1].index("700") + 3
     assert "N NaN" in output
-    assert "Last good: step 1000" in output
+    assert "Last good: step 700" in output
 
 
 def test_every_site_is_shown_unless_one_is_chosen(history):

@@ -76,6 +76,13 @@ def test_odd_addresses_are_explained(client, route, status, said):
     assert (response.status_code, said.lower() in response.text.lower()) == (status, True), response.text
 
 
+def test_a_large_models_map_has_fewer_saves_until_more_are_asked_for(client, monkeypatch):
+    monkeypatch.setattr("monitor.reports.run.MOST_TENSOR_ROWS", 24)
+    page = client.get("/run?stream=sound").text
+    assert ("The map shows 3 of 6 saves" in page, "more=True" in page) == (True, True)
+    assert "The map shows" not in client.get("/run?stream=sound&more=True").text
+
+
 def test_a_page_is_sent_again_only_when_its_run_has_news(serve, scratch):
     client = serve(scratch)
     versions = {name: client.get(f"/run?stream={name}").headers["etag"] for name in ("sound", "onerror")}

@@ -45,6 +45,8 @@ class Address(BaseModel):
     round: Number | None = None
     first: Number | None = None
     last: Number | None = None
+    more: bool | None = None
+    """Take longer, for more saves in the map of a large model."""
     finding: Number | None = None
     """The one to point out."""
     name: Name | None = None

@@ -94,6 +94,9 @@ def heat(
     level: Callable[[float], float] = math.log10 if log else float
     low, high = map(level, scale)
     ticks = [low, (low + high) / 2, high]
+    labels = [f"{10 ** min(tick, 308):.2g}" if log else f"{tick:.0%}" for tick in ticks]
+    if any(value and value > scale[1] for row in values for value in row):
+        labels[-1] = f"≥{labels[-1]}"
     return {
         "type": "heatmap",
         "x": edges,
@@ -107,7 +110,7 @@ def heat(
         "meta": {"links": links},
         "xgap": 1 if len(edges) <= 80 else 0,
         "ygap": 1,
-        "colorbar": {"tickvals": ticks, "ticktext": [f"{10**tick:.2g}" if log else f"{tick:.0%}" for tick in ticks]},
+        "colorbar": {"tickvals": ticks, "ticktext": labels},
     }
 
 
@@ -173,7 +176,8 @@ def stacked(axis: Axis, panels: Sequence[Panel], rules_at: Sequence[float] = ())
         "shapes": [],
         "uirevision": "keep the zoom",
     }
-    traces, narrow, top, x_axis = [], {}, height, axis.layout()
+    narrow: dict[str, Json] = {}
+    traces, top, x_axis = [], height, axis.layout()
     for index, (panel, room) in enumerate(zip(panels, below, strict=True)):
         suffix = str(index + 1) if index else ""
         top -= _TITLE_PIXELS
@@ -185,6 +189,7 @@ def stacked(axis: Axis, panels: Sequence[Panel], rules_at: Sequence[float] = ())
         layout[f"xaxis{suffix}"] |= {"matches": "x"} if index else {}
         layout[f"yaxis{suffix}"] = common | {"domain": domain, "anchor": f"x{suffix}", "fixedrange": True}
         layout[f"yaxis{suffix}"] |= {"automargin": "left", "ticks": "", "ticklabelstandoff": 6} | panel.y_axis
+        narrow[f"xaxis{suffix}"] = {"nticks": _MOST_TICKS // 2}
         if panel.rows:
             layout[f"yaxis{suffix}"]["ticktext"] = [Label(shortened(row, _WIDE_LABEL)) for row in panel.rows]
             narrow[f"yaxis{suffix}"] = {"ticktext": [Label(shortened(row, _NARROW_LABEL)) for row in panel.rows]}
@@ -211,7 +216,7 @@ def _rule(place: float, suffix: str) -> Json:
 
 def _colour_bar(top: float) -> Json:
     size = {"orientation": "h", "thickness": 8, "lenmode": "pixels", "len": 190, "outlinewidth": 0, "ypad": 4}
-    return size | {"x": 1, "xanchor": "right", "y": top, "yanchor": "top", "tickfont": {"size": 11}, "tickangle": 0}
+    return size | {"x": 0.98, "xanchor": "right", "y": top, "yanchor": "top", "tickfont": {"size": 11}, "tickangle": 0}
 
 
 def shortened(name: str, most: int) -> str:

@@ -63,7 +63,7 @@ class Renderer:
             "breakable": self._breakable,
             "chart_json": self._chart_json,
             "rule_summary": lambda name: RULES[name].summary if name in RULES else name,
-            "runbook": _runbook,
+            "runbook": self._runbook,
         }
 
     def view(self, context: Context, address: Address) -> tuple[str, Markup]:
@@ -84,6 +84,13 @@ class Renderer:
         escaped = html.escape(self._redaction.name(printable(name)))
         return Markup(escaped.replace("/", "/<wbr>").replace(".", ".<wbr>"))
 
+    def _runbook(self, rule: str) -> Markup:
+        """The rule's entry in the runbook, without its links: they lead into the docs, which are not served."""
+        markdown = MarkdownIt("js-default")
+        for token in ("link_open", "link_close"):
+            markdown.add_render_rule(token, lambda *_: "")
+        return Markup(markdown.render(self._redaction.name(RULES[rule].runbook)) if rule in RULES else "")
+
     def _chart_json(self, figure: Json) -> Markup:
         def encoded(value: object) -> str:
             if isinstance(value, Label):
@@ -99,11 +106,3 @@ def _moment(seconds: float) -> Markup:
     moment = datetime.fromtimestamp(min(max(seconds, 0), datetime(9999, 1, 1, tzinfo=UTC).timestamp()), UTC)
     text = f"{moment:%Y-%m-%d %H:%M} UTC"
     return Markup('<time datetime="{}" title="{}">{}</time>').format(moment.isoformat(timespec="seconds"), text, text)
-
-
-def _runbook(rule: str) -> Markup:
-    """The rule's entry in the runbook. Its links lead into the docs, which are not served, so only their text stays."""
-    markdown = MarkdownIt("js-default")
-    for token in ("link_open", "link_close"):
-        markdown.add_render_rule(token, lambda *_: "")
-    return Markup(markdown.render(RULES[rule].runbook) if rule in RULES else "")

@@ -44,12 +44,13 @@ def _link(row: MapRow, address: Address) -> Address:
 def run_view(context: Context, address: Address) -> Page:
     stream = context.stream(address.stream, address.site)
     timeline = _timeline(context, stream, address)
-    drawn = run.heat_map(context.connection, timeline, address.layer)
+    drawn = run.heat_map(context.connection, timeline, address.layer, bool(address.more))
     links = [_link(row, address) for row in drawn.rows]
     last_good = run.last_good(context.connection, stream)
     values = {
         "timeline": timeline,
         "map": drawn,
+        "can_show_more": not address.more and len(drawn.saves) < min(len(timeline.saves), run.MOST_MAP_COLUMNS),
         "links": list(zip(drawn.rows, links, strict=True)),
         "figure": run_figures.run_figure(timeline, drawn, links, address.layer) if timeline.saves else {},
         "legend": run_figures.legend([timeline], [drawn]),
