@@ -52,7 +52,7 @@ def history(
 ) -> None:
     """Map layers by step, or a federation's clients by round."""
     from monitor.reports import diffs, lookup, shares
-    from monitor.reports.history import federation_named, subjects
+    from monitor.reports.history import federation_named, refuse_attempt_of_federation, subjects
     from monitor.reports.sql import Steps
 
     if as_json and as_csv:
@@ -68,8 +68,7 @@ def history(
             _rank(shares.of_round(connection, federation_named(streams, stream), number), top, as_json, as_csv)
             return
         chosen = subjects(streams, stream, layers=bool(layers or tensor or kind))
-        if attempt is not None and chosen[0].federation_id:
-            raise UserError("each attempt of a federation is a federation of its own; name that, without --attempt.")
+        refuse_attempt_of_federation(chosen, steps)
         which = diffs.tensor_filter(connection, tensor or (), kind or ())
         if as_json or as_csv:
             _export(connection, chosen, steps, which, as_csv)

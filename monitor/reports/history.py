@@ -59,6 +59,11 @@ def federation_named(streams: Sequence[Stream], text: str, local_paths: bool = T
     return subject
 
 
+def refuse_attempt_of_federation(chosen: Sequence[Subject], steps: Steps) -> None:
+    if steps.attempt is not None and chosen[0].federation_id:
+        raise UserError("each attempt of a federation is a federation of its own; name that, and give no attempt.")
+
+
 @contextmanager
 def export(
     connection: Connection, chosen: Sequence[Subject], steps: Steps, which: TensorFilter, window: Window = ALL_ROWS

@@ -142,7 +142,8 @@ def _describe(
     query = select(t.id, t.name, t.layer, t.new_dtype).where(wanted).order_by(t.id)
     needed = set(ids.tolist())
     row_of_name: dict[str, int] = {}
-    row_of_id, layers, dtypes = [], [], []
+    layers: list[str] = []
+    row_of_id, dtypes = [], []
     for tensor_id, name, layer, dtype in chain.from_iterable(connection.execute(query).partitions(_BATCH)):
         if tensor_id in needed:
             row_of_id.append(row := row_of_name.setdefault(name, len(layers)))

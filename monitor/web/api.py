@@ -120,8 +120,10 @@ def router(backend: Backend) -> APIRouter:
                 ranking = as_json(shares.of_round(connection, federation, number))
                 return paging.answer(ranking | {"clients": ranking["clients"][paging.offset :]})
             chosen = history.subjects(streams, stream, bool(layers or tensor or kind), local_paths=False)
+            steps = Steps(first, last, attempt)
+            history.refuse_attempt_of_federation(chosen, steps)
             which = diffs.tensor_filter(connection, tensor, kind)
-            with history.export(connection, chosen, Steps(first, last, attempt), which, paging.window) as export:
+            with history.export(connection, chosen, steps, which, paging.window) as export:
                 return paging.answer({key: list(map(as_json, rows)) for key, rows in export.lists.items()})
 
     return routes
