@@ -30,12 +30,16 @@ def attributable(
     number: int,
     problems: list[Problem],
 ) -> list[Problem]:
-    """The problems that this checkpoint of a federation is itself to blame for."""
+    """The problems that this checkpoint of a federation is to blame for.
+
+    One that a client inherited from the global model is marked as continued: it raises no finding, but the
+    checkpoint does not count as good.
+    """
     found = {problem.rule for problem in problems}
-    excused = _inherited(tx, stream, number) if found & _INHERITED and stream.client is not None else set()
     if STRUCTURE in found and _is_usual_structure(tx, result, stream):
-        excused.add(STRUCTURE)
-    return [problem for problem in problems if problem.rule not in excused]
+        problems = [problem for problem in problems if problem.rule != STRUCTURE]
+    inherited = _inherited(tx, stream, number) if found & _INHERITED and stream.client is not None else set()
+    return [replace(problem, continued=True) if problem.rule in inherited else problem for problem in problems]
 
 
 def _inherited(tx: JobTransaction, stream: StreamRow, number: int) -> set[str]:
@@ -71,7 +75,7 @@ def store(
 ) -> None:
     """Store the checkpoint's update, to be judged with its round."""
     assert stream.federation_id is not None
-    update = _usable_update(result, base, stream, number)
+    update, is_global = _usable_update(result, base, stream, number), stream.client is None
     row = UpdateRow(
         federation_id=stream.federation_id,
         round=number,
@@ -83,9 +87,9 @@ def store(
         occurred_at=tx.job.occurred_at,
         norm=update.norm if update else None,
         sketch=update.to_bytes() if update else None,
-        flags=",".join(dict.fromkeys(problem.rule for problem in problems)) or None,
+        flags=",".join(dict.fromkeys(each.rule for each in problems if is_global or not each.continued)) or None,
     )
-    if stream.client is None:
+    if is_global:
         _store_global_step(tx, row)
     else:
         _store_client_update(tx, result, row, has_base=base is not None)

@@ -2,13 +2,12 @@
 
 from statistics import median
 
-from monitor.rules.federation.context import USUALLY_HIGH, RoundContext
+from monitor.rules.federation.context import STILL_STEADY, USUALLY_HIGH, RoundContext
 from monitor.rules.federation.memory import BASELINE_ROUNDS
 from monitor.rules.federation.rule import ClientRule, Suspicion
 from monitor.rules.federation.verdict import DIRECTION, DUPLICATE, IDLE, STALE
 from monitor.rules.rule import RuleSettings
 
-_CROWD_KEEPS = 0.5  # of its usual cosine, or else the whole federation has turned
 _STEADY = 0.5  # a usual cosine from which one collapse, with a jump in size, is enough
 _VERY_STEADY, _LENIENCY = 0.8, 3  # from such a usual cosine, a fall to so many times unrelated_cosine is enough
 _JUMP = 1.8
@@ -25,8 +24,8 @@ def _judge(context: RoundContext, client: str) -> Suspicion | None:
     if cosine is None or usual is None:
         return None
     flagged, crowd = DIRECTION in context.pasts[client].flagged, context.crowd_steadiness
-    if not flagged and ((crowd is not None and crowd < _CROWD_KEEPS) or context.is_disturbed(client)):
-        return None
+    if not flagged and ((crowd is not None and crowd < STILL_STEADY) or context.is_disturbed(client)):
+        return None  # the whole federation has turned, or it is reacting to another client
     # A large client pulls the model after it, so its collapse may last for only one round.
     at_once = usual >= _STEADY and _has_jumped(context, client)
     if not (flagged or at_once or context.usual_cosine(client) is not None):

@@ -3,15 +3,14 @@
 import math
 from statistics import median
 
-from monitor.rules.federation.context import RoundContext
+from monitor.rules.federation.context import STILL_STEADY, RoundContext
 from monitor.rules.federation.memory import BASELINE_ROUNDS
 from monitor.rules.federation.rule import ClientRule, Suspicion
 from monitor.rules.federation.verdict import DUPLICATE, IDLE, NORM, STALE
 from monitor.rules.rule import RuleSettings
 
-_GROSS = 1.5  # norm_factor to this power is more than a reaction to another client's fault
+_GROSS = 1.6  # a jump by norm_factor to this power is reported at once, even beside another client's fault
 _MENDED = 0.6  # of its ratio during the fault
-_COLLAPSED = 0.5  # of its usual own cosine
 
 
 def evaluate(context: RoundContext) -> dict[str, Suspicion | None]:
@@ -40,7 +39,8 @@ def _whole_update(context: RoundContext, client: str) -> Suspicion | None:
     if not wrong:
         return None
     # A large client pulls the model after it, so its jump may last for only one round.
-    at_once = off > 0 and (ratio > settings.norm_limit or context.steadiness.get(client, 1.0) < _COLLAPSED)
+    has_turned = context.steadiness.get(client, 1.0) < STILL_STEADY
+    at_once = off > 0 and (ratio > settings.norm_limit or has_turned or off > _GROSS * allowed)
     layers = context.main_layers(client, in_excess=True)
     return Suspicion(f"{size}, where {usual:.3g} is usual for it", 1 if at_once else 2, layers)
 
@@ -59,7 +59,8 @@ def _most_layers(context: RoundContext, client: str) -> Suspicion | None:
     if len(grown) < 2 or 2 * len(grown) <= len(jumps):
         return None
     message = f"in {len(grown)} of {len(jumps)} layers its update is up to {jumps[grown[0]]:.3g} times its usual size"
-    return Suspicion(message, 2, tuple(grown[:3]))
+    is_gross = jumps[grown[1]] > context.settings.norm_factor**_GROSS
+    return Suspicion(message, 1 if is_gross else 2, tuple(grown[:3]))
 
 
 RULE = ClientRule(

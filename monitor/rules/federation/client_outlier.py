@@ -20,6 +20,7 @@ _NOISE, _LARGE, _FLIPPED = "noise", "large", "flipped"
 _UNRELATED = 0.12  # four standard errors of a cosine between sketches
 _OTHERS_RELATED, _OTHERS_STEADY = 0.4, 0.7
 _FIRST_ROUNDS = 3
+_CONFIRMING = 0.8
 _OPPOSED, _OTHERS_AGREE = -0.35, 0.1
 
 
@@ -71,7 +72,10 @@ def _too_large(context: RoundContext) -> dict[str, Suspicion]:
         ratio, work = context.moving[name].norm / others[name], context.relative_work.get(name, 1.0)
         # An update grows with the root of the steps that made it or, at a low rate, nearly in proportion to them.
         explained = max(math.sqrt(work), work / 1.6)
-        if ratio > explained * context.settings.outlier_factor:
+        past = context.pasts[name]
+        # Updates made at too high a rate vary widely, so the rounds that confirm the first need less.
+        is_confirming = past.outlier_kind == _LARGE and OUTLIER not in past.flagged
+        if ratio > explained * context.settings.outlier_factor * (_CONFIRMING if is_confirming else 1):
             amount = f", from {work:.2g} times as much training" if name in context.relative_work else ""
             message = f"its update is {ratio:.3g} times the other clients' median{amount}; check its learning rate"
             suspicions[name] = _suspicion(_LARGE, message, 3, context.main_layers(name, in_excess=True))

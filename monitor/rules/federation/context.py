@@ -16,12 +16,15 @@ from monitor.rules.federation.measures import Measured, others_median
 from monitor.rules.federation.memory import BASELINE_ROUNDS, ClientMemory, FederationMemory
 from monitor.rules.federation.profile import UpdateProfile
 from monitor.rules.federation.rule_settings import FederationRuleSettings
-from monitor.rules.federation.verdict import OUTLIER, RoundInput
+from monitor.rules.federation.verdict import OUTLIER, STALE, RoundInput
 
 USUALLY_HIGH = 0.3
 """From this own cosine on, a client's updates resemble each other enough to be judged by their direction."""
 DISTURBED_ROUNDS = 2
 """For how many rounds after a harmful update the other clients may be reacting to it."""
+STILL_STEADY = 0.5
+"""The share of its usual own cosine below which a client has turned."""
+_MANY_FLAGGED = 0.15
 _SMALLEST_CROWD = 3
 _MAIN_LAYERS, _MAIN_SHARE = 3, 0.8
 _NO_PROFILE = UpdateProfile()
@@ -48,9 +51,18 @@ class RoundContext:
         return {name: now for name, now in self.measured.items() if now.unit is not None}
 
     @cached_property
-    def flagged(self) -> set[str]:
-        """The clients against which a finding held after their last round."""
-        return {name for name in self.moving if self.pasts[name].flagged}
+    def _flagged_count(self) -> int:
+        return sum(bool(self.pasts[name].flagged) for name in self.moving)
+
+    def model_moves_away_from(self, client: str) -> bool:
+        """It is at times absent, dropped or left out, or bad clients outweigh it, so its honest update points back."""
+        past = self.pasts[client]
+        if self.federation.sampled or past.round != self.given.number - 1:
+            return True
+        if STALE in past.flagged:
+            return False
+        others_flagged = self._flagged_count - bool(past.flagged)
+        return bool(past.strikes.keys() - {STALE}) or others_flagged > _MANY_FLAGGED * len(self.moving)
 
     @cached_property
     def with_sound_past(self) -> list[str]:

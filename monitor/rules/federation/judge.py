@@ -9,10 +9,10 @@ from msgspec.structs import replace
 from monitor.diff.sketch import Update
 from monitor.rules.federation import client_missing
 from monitor.rules.federation.aggregation_mismatch import is_explained, judge_step
-from monitor.rules.federation.client_stale import earlier_models
 from monitor.rules.federation.client_verdict import ClientVerdict, judge_client
 from monitor.rules.federation.client_weight import comparable_weights
 from monitor.rules.federation.context import DISTURBED_ROUNDS, RoundContext
+from monitor.rules.federation.earlier_models import earlier_models
 from monitor.rules.federation.fit import Fit, fit_step
 from monitor.rules.federation.measures import measure, median_norm, unit
 from monitor.rules.federation.memory import ClientMemory, FederationMemory, Memory

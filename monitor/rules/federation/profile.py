@@ -4,7 +4,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping
-from typing import Self
+from typing import Annotated, Self
 
 import msgspec
 from xxhash import xxh3_64_hexdigest
@@ -23,17 +23,23 @@ _VERSION = 1
 _VARIANCE = re.compile(r"(.*?)[./_]?(?:running_var|moving_variance)(?::0)?|(.*batch_normalization.*)/vars/3")
 
 
+# Decoding checks these limits, since a profile may come from another site.
+_Text = Annotated[str, msgspec.Meta(max_length=MAX_TEXT)]
+_Size = Annotated[float, msgspec.Meta(ge=1 / _LARGEST, le=_LARGEST)]
+_FEW = msgspec.Meta(max_length=MAX_LAYERS)
+
+
 class UpdateProfile(msgspec.Struct, frozen=True, omit_defaults=True):
-    layer_norms: dict[str, float] = msgspec.field(name="layer_norms", default_factory=dict)
+    layer_norms: Annotated[dict[_Text, _Size], _FEW] = msgspec.field(name="layer_norms", default_factory=dict)
     """The norm of the update in each layer that moved."""
-    variances: dict[str, tuple[float, float]] = msgspec.field(name="variances", default_factory=dict)
+    variances: Annotated[dict[_Text, tuple[_Size, _Size]], _FEW] = msgspec.field(name="variances", default_factory=dict)
     """For each BatchNorm layer, the root mean square of its running variance: as given, and as sent back."""
-    batches: float | None = msgspec.field(name="batches", default=None)
+    batches: Annotated[float, msgspec.Meta(ge=1, le=_LARGEST)] | None = msgspec.field(name="batches", default=None)
     """How far BatchNorm's counters advanced."""
-    examples: float | None = msgspec.field(name="examples", default=None)
-    left_out: str | None = msgspec.field(name="left_out", default=None)
+    examples: Annotated[float, msgspec.Meta(ge=0, le=_LARGEST)] | None = msgspec.field(name="examples", default=None)
+    left_out: _Text | None = msgspec.field(name="left_out", default=None)
     """Why the aggregator did not use the update."""
-    omitted: str = msgspec.field(name="omitted", default="")
+    omitted: _Text = msgspec.field(name="omitted", default="")
     """Describes the set of the global model's tensors that the file lacks. Equal sets give equal texts."""
 
     def to_bytes(self) -> bytes:
@@ -70,7 +76,7 @@ def _count(mark: object) -> float | None:
 
 
 def _layer_norms(table: DiffTable) -> dict[str, float]:
-    moved = table.take(table.is_trainable & (table.l2_distance > 0))
+    moved = table.take(table.is_trainable & (table.l2_distance > 1 / _LARGEST))
     members: defaultdict[str, list[float]] = defaultdict(list)
     for layer, distance in zip(moved.layers, moved.l2_distance.tolist(), strict=True):
         members[layer].append(distance)
