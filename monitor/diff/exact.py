@@ -10,7 +10,6 @@ from monitor.diff.tensor import Array
 _BLOCK = 1 << 16  # keeps the float64 temporaries in the processor's cache
 # Sums of squares between these bounds can be multiplied without leaving float64.
 _SMALLEST_SAFE, _LARGEST_SAFE = 1e-140, 1e140
-_NOTHING = np.zeros(1)
 
 
 def widen(values: Array) -> Array:
@@ -43,7 +42,10 @@ def _scaled(values: Array) -> tuple[Array, float, float]:
 
 
 def _largest(values: Array) -> float:
-    return bounded(float(np.abs(values).max()))
+    """The largest magnitude. Real values get no temporary array, which would cost more than a second pass."""
+    if values.dtype.kind == "c" or not len(values):
+        return bounded(float(np.abs(values).max(initial=0)))
+    return abs(max(float(values.max()), -float(values.min())))
 
 
 def _norm(values: Array) -> float:
@@ -67,8 +69,11 @@ def _compare_block(old: Array, new: Array, threshold: float) -> Sums:
         gap = np.abs(step)
         largest = float(gap.max())
         nans = infs = nonfinite_changes = old_nonfinite = 0
-        old_unpaired = new_unpaired = _NOTHING
-        if not math.isfinite(largest):
+        old_unpaired_norm = new_unpaired_norm = 0.0
+        if math.isfinite(largest):
+            old_largest = _largest(old if old.dtype == np.float32 else before)
+            new_largest = _largest(new if new.dtype == np.float32 else after)
+        else:
             finite_before, finite_after, nan_after = np.isfinite(before), np.isfinite(after), np.isnan(after)
             usable = finite_before & finite_after
             alike = (before == after) | (np.isnan(before) & nan_after)
@@ -76,18 +81,21 @@ def _compare_block(old: Array, new: Array, threshold: float) -> Sums:
             infs = len(after) - int(np.count_nonzero(finite_after)) - nans
             nonfinite_changes = int(np.count_nonzero(~(usable | alike)))
             old_nonfinite = len(before) - int(np.count_nonzero(finite_before))
-            old_unpaired = np.where(finite_before & ~usable, before, 0)
-            new_unpaired = np.where(finite_after & ~usable, after, 0)
+            old_largest, new_largest = _largest(before[finite_before]), _largest(after[finite_after])
+            old_unpaired_norm = _norm(before[finite_before & ~usable])
+            new_unpaired_norm = _norm(after[finite_after & ~usable])
             step = np.where(usable, np.nan_to_num(step), 0)
             before, after = np.where(usable, before, 0), np.where(usable, after, 0)
             gap = np.where(usable, np.minimum(gap, np.finfo(np.float64).max), 0)
             largest = float(gap.max())
         changed = int(np.count_nonzero(gap > threshold))
-        old_largest = max(_largest(before), _largest(old_unpaired))
-        new_largest = max(_largest(after), _largest(new_unpaired))
         gap, gap_scale, gap_squares = _scaled(gap)
         before, old_scale, old_squares = _scaled(before)
         after, new_scale, new_squares = _scaled(after)
+        update_dot = _dot(before, step if gap_scale == 1 else step / gap_scale)
+        # Between sides of like size, their product follows from the update's without a loss of digits.
+        is_alike = gap_scale == old_scale == new_scale and old_squares / 4 < new_squares < old_squares * 4
+        dot = old_squares + update_dot if is_alike else _dot(before, after)
         return Sums(
             elements=len(gap),
             changed=changed + nonfinite_changes,
@@ -96,16 +104,14 @@ def _compare_block(old: Array, new: Array, threshold: float) -> Sums:
             distance=bounded(math.sqrt(gap_squares) * gap_scale),
             old_norm=bounded(math.sqrt(old_squares) * old_scale),
             new_norm=bounded(math.sqrt(new_squares) * new_scale),
-            cosine=cosine_of(_dot(before, after), old_squares, new_squares),
+            cosine=cosine_of(dot, old_squares, new_squares),
             nans=nans,
             infs=infs,
             nonfinite_changes=nonfinite_changes,
-            update_cosine=cosine_of(
-                _dot(before, step if gap_scale == 1 else step / gap_scale), old_squares, gap_squares
-            ),
+            update_cosine=cosine_of(update_dot, old_squares, gap_squares),
             old_nonfinite=old_nonfinite,
             old_largest=old_largest,
             new_largest=new_largest,
-            old_unpaired_norm=_norm(old_unpaired) if nonfinite_changes else 0.0,
-            new_unpaired_norm=_norm(new_unpaired) if nonfinite_changes else 0.0,
+            old_unpaired_norm=old_unpaired_norm,
+            new_unpaired_norm=new_unpaired_norm,
         )
