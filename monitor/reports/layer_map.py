@@ -22,7 +22,6 @@ from monitor.store.schema import tensor, tensor_diff
 
 _STILL_RATIO = 0.01
 """A tensor is still in a save if it moves less than this share of what the liveliest of its layer does."""
-_STILL_SAVES = 3
 _MOST_LISTED_APART = 4
 """More still modules than this with one pattern of name share a row."""
 _MOST_IDS_LISTED = 5000
@@ -195,16 +194,18 @@ def _merged(
 
 
 def _is_still(grid: TensorGrid) -> NDArray[np.bool_]:
-    """Which weights stood still in several saves in which their layer moved, or in the last such save."""
+    """Which weights stood still while their layer moved: always, in three saves in a row, or in the last save."""
     rows, (_, layer_of_row) = np.arange(len(grid.names)), grid.layer_index
     layer_cells, layer_changes = _merged(grid, rows, layer_of_row)
     moving = (layer_cells == Cell.VALUE_CHANGED)[layer_of_row]
     unchanged = moving & (grid.cells == Cell.UNCHANGED)
     slow = moving & (grid.cells == Cell.VALUE_CHANGED) & (grid.changes >= 0)
     slow &= grid.changes < _STILL_RATIO * layer_changes[layer_of_row]
-    often = (unchanged | slow).sum(axis=1) >= np.clip(moving.sum(axis=1), 1, _STILL_SAVES)
+    quiet = unchanged | slow
+    throughout = moving.any(axis=1) & (quiet == moving).all(axis=1)
+    three_in_a_row = (quiet[:, :-2] & quiet[:, 1:-1] & quiet[:, 2:]).any(axis=1)
     last_moving = len(grid.saves) - 1 - moving[:, ::-1].argmax(axis=1)
-    still: NDArray[np.bool_] = grid.is_weight & (often | unchanged[rows, last_moving])
+    still: NDArray[np.bool_] = grid.is_weight & (throughout | three_in_a_row | unchanged[rows, last_moving])
     return still
 
 

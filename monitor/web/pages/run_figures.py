@@ -30,7 +30,7 @@ _SYMBOLS = {
     Cell.UNCHANGED: ("circle", GREY, 2, "\N{MIDDLE DOT}"),
 }
 """Plotly's symbol, its colour and size, and the character for the legend."""
-_SYMBOLS_IN_A_ROW, _MOST_FINDINGS = 40, 30
+_SYMBOLS_IN_A_ROW, _MOST_FINDINGS, _MOST_RULES = 40, 200, 5
 _RUN_SERIES: dict[str, Callable[[Save], float | None]] = {
     "Update size": lambda save: save.relative_change,
     "Weight norm": lambda save: save.new_norm,
@@ -56,7 +56,7 @@ class _StepAxis:
         self.axis = Axis("Step", [save.step for save in run.saves])
         self._last_good = run.last_good
         self._places = dict(zip((save.diff_id for save in run.saves), self.axis.places, strict=True))
-        self._findings = sorted(run.findings, key=lambda pair: not pair[1].is_open)
+        self._findings = sorted(run.findings, key=lambda pair: (pair[1].is_open, pair[1].finding_id), reverse=True)
         self._findings = [pair for pair in self._findings if pair[1].is_trouble][:_MOST_FINDINGS]
 
     def of(self, saves: Sequence[Save]) -> list[float]:
@@ -66,7 +66,9 @@ class _StepAxis:
         return panels.line(self.of(saves), values, [f"step {save.step:,}" for save in saves])
 
     def figure(self, stack: Sequence[Panel]) -> Json:
-        return panels.stacked(self.axis, stack, sorted(set(self.of([save for save, _ in self._findings]))))
+        return panels.stacked(
+            self.axis, stack, sorted(set(self.of([save for save, _ in self._findings[:_MOST_RULES]])))
+        )
 
     def finding_markers(self, row: int) -> list[Json]:
         """Those of the findings, and of the last good checkpoint."""
