@@ -49,10 +49,7 @@ _FAULTS = {"kill": "start", "pause": "resume", "begin_outage": "end_outage"}
 def generate(seed, operations, kills):
     """Returns the runs, and at least so many operations with exactly so many kills. Waits are not counted."""
     chance = random.Random(seed)
-    runs = [
-        Run(layout.value, layout, chance.choice([1, 10, 250, None]), chance.randint(1, 3))
-        for layout in Layout
-    ]
+    runs = [Run(layout.value, layout, chance.choice([1, 10, 250, None]), chance.randint(1, 3)) for layout in Layout]
     actions = ["kill"] * kills + chance.choices(
         ["train", "pause", "begin_outage", "lose_snapshots"], [90, 4, 3, 3], k=max(operations - 2 * kills, 0)
     )

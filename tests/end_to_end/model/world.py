@@ -12,6 +12,8 @@ from collections import Counter, defaultdict
 from contextlib import closing, suppress
 from pathlib import PurePath
 
+import psutil
+
 from tests.end_to_end.model import oracle
 from tests.end_to_end.model.sequences import WARM_UP_SAVES, Operation
 from tests.end_to_end.model.trainer import Trainer
@@ -109,6 +111,8 @@ class World:
         finally:
             self._end_process()
             self.end_outage()
+        if errors := re.findall(r'^.*"level": ?"error".*$', (self._folder / "daemon.log").read_text(), re.MULTILINE):
+            raise Violation(f"the daemon logged an error: {errors[0]}")
         self.counts.update(row.status for rows in self._rows().values() for row in rows)
         self.counts["versions"] = sum(len(trainer.versions) for trainer in self._trainers.values())
         return self.counts
@@ -192,15 +196,20 @@ class World:
             found, now = self._violations(), time.monotonic()
             self._listens_at()
             # A scrape costs the daemon more than a query does, so it is asked only when the answer decides.
-            if not found or now - busy_at > self._patience:
+            if not found or now - busy_at > self._patience or now - started >= _LONGEST_BACKLOG:
                 if self._metric("backlog_checkpoints") and now - started < _LONGEST_BACKLOG:
                     busy_at = now
                 elif found or now - started >= _LONGEST_BACKLOG:
                     raise Violation(self._explain(found))
                 else:
                     return
-            busy_at, before = now if found != before else busy_at, found
+            progress = found, self._reader_seconds()
+            busy_at, before = now if progress != before else busy_at, progress
             time.sleep(0.15)
+
+    def _reader_seconds(self):
+        with suppress(psutil.Error):
+            return sum(child.cpu_times().user for child in psutil.Process(self._process.pid).children())
 
     def _end_process(self):
         if self._process:
@@ -241,4 +250,5 @@ class World:
             operations = [str(each).replace(f" {name}", "") for each in self._since_settled if each.run in (None, name)]
             lines += [*violations[:5], f"  {self._trainers[name].run}", f"  after: {', '.join(operations)}"]
             lines += [f"    {row}".replace(str(self._folder), "") for row in self._rows()[name][-12:]]
-        return "\n".join(lines)
+        log = (self._folder / "daemon.log").read_text().splitlines()
+        return "\n".join([*lines, *[line for line in log if '"error"' in line or not line.startswith("{")][-5:]])
