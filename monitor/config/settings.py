@@ -1,6 +1,8 @@
 """Every setting, with its default and its meaning. The sample configuration is made from these models."""
 
 import os
+import re
+from ipaddress import ip_address
 from pathlib import Path
 from typing import Annotated, Literal
 from urllib.parse import urlsplit
@@ -50,6 +52,28 @@ def _web_address(text: str) -> str:
     if parts.scheme not in ("http", "https") or not parts.hostname or parts.username:
         raise ValueError("give an http:// or https:// address, without a user name")
     return text
+
+
+def _upstream(text: str) -> str:
+    parts = urlsplit(_web_address(text))
+    if parts.query or parts.fragment:
+        raise ValueError("give the server's address alone, such as https://ckptmon.example.org")
+    if parts.scheme == "http" and not _is_loopback(parts.hostname or ""):
+        raise ValueError("plain HTTP would show the token to the network; give an https:// address")
+    return text.rstrip("/")
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _token(text: str) -> str:
+    if not re.fullmatch(r"[\x21-\x7e]+", text.strip()):
+        raise ValueError("give the token as `ckptmon token add` printed it")
+    return text.strip()
 
 
 def _default_state_dir() -> Path:
@@ -164,6 +188,15 @@ class Settings(FolderSettings):
     public_url: Annotated[str, AfterValidator(_web_address)] | None = Field(
         None, description="The address at which people reach the pages. Notifications link to it."
     )
+    tls_certificate: ConfigPath | None = Field(None, description="Serve HTTPS with this certificate chain, in PEM.")
+    tls_key: ConfigPath | None = Field(None, description="Its private key, unless the certificate's file holds that.")
+    upstream: Annotated[str, AfterValidator(_upstream)] | None = Field(
+        None, description="Upload this site's history to the `ckptmon serve` at this https:// address."
+    )
+    upstream_token: Annotated[str, AfterValidator(_token)] | None = Field(
+        None, description="This site's token there. Better give it as CKPTMON_UPSTREAM_TOKEN.", repr=False
+    )
+    upstream_ca: ConfigPath | None = Field(None, description="Trust only the certificate authorities in this PEM file.")
     log_level: Literal["debug", "info", "warning", "error"] = Field("info", description="The least that is logged.")
     log_format: Literal["text", "json"] = Field("text", description="One line an event, as text or as JSON.")
     snapshots: SnapshotSettings = SnapshotSettings()

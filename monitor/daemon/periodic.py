@@ -97,6 +97,9 @@ class PeriodicTasks:
             head = checkpoints.by_id(connection, stream.head_id)
             if head is None or stream.due_at is None or stream.due_at != seen.due_at:
                 return
+            if stream.federation_id and streams.has_later_attempt(connection, stream):
+                streams.save(connection, replace(stream, due_at=None))
+                return
             times = save_times(checkpoints.before(connection, stream.id, checkpoints.END, timing.KEPT_SAVES))
             last = f"step {head.step} ({PurePath(head.path).name})"
             problem = timing.overdue(now - (stream.active_at or 0), times, last)

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from monitor.errors import OutOfResources, UserError, raise_if_out_of_resources
-from monitor.util.gc import collect_seldom
+from monitor.util.gc import collect_seldom, release_freed_memory
 
 _Request = TypeVar("_Request")
 _Result = TypeVar("_Result")
@@ -165,6 +165,8 @@ def serve(descriptor: int) -> None:
         channel.send(None)
         while True:
             channel.send(_outcome(channel.recv_bytes(), channel))
+            if not channel.poll():
+                release_freed_memory()
 
 
 def _end_with_parent() -> None:

@@ -1,5 +1,6 @@
 """Stream rows, and the rules' state that is stored beside each."""
 
+import re
 from collections.abc import Collection
 
 from sqlalchemy import Connection, bindparam, select
@@ -72,6 +73,13 @@ def save_optimizer_check(connection: Connection, stream_id: int, check: str) -> 
 
 def overdue(connection: Connection, site: str, now: float) -> list[StreamRow]:
     return ROWS.all(connection, ROWS.select.where(_s.site == site, _s.due_at < now, _s.quiet_at > now))
+
+
+def has_later_attempt(connection: Connection, row: StreamRow) -> bool:
+    """Whether a federation has started again, in a folder `attempt-N` of its first one."""
+    attempts = _s.home.startswith(re.sub(r"/attempt-\d+$", "", row.home) + "/attempt-", autoescape=True)
+    query = select(_s.id).where(_s.site == row.site, attempts, _s.home != row.home, _s.active_at >= row.active_at)
+    return connection.scalar(query.limit(1)) is not None
 
 
 def originals_beside(

@@ -1,5 +1,6 @@
 """What the history holds that a job builds on: the last row at its path, and the checkpoints to compare it with."""
 
+import re
 from dataclasses import dataclass
 from pathlib import PurePath
 
@@ -34,8 +35,9 @@ class Predecessors:
 
 def federation_key(site: str, folder: Folder, home: str) -> tuple[str, str]:
     """The site and the name under which a folder's federation is stored."""
-    shared = folder.federation.name
-    return (federations.SHARED, shared) if shared else (site, home)
+    shared, attempt = folder.federation.name, re.search(r"/attempt-\d+$", home)
+    # A run that has started again is a federation of its own.
+    return (federations.SHARED, shared + (attempt[0] if attempt else "")) if shared else (site, home)
 
 
 def find_predecessors(connection: Connection, site: str, job: Job, folder: Folder) -> Predecessors:
