@@ -19,8 +19,11 @@ from benchmarks.health.training import losses_file, train_missing
 
 
 def configuration(root, runs):
-    """The defaults, but for `tensors.frozen` where a run freezes a layer on purpose."""
-    lines = ['snapshot = "none"', "[[watch]]", f"path = {json.dumps(str(root / 'runs'))}"]
+    """The defaults, but for `tensors.frozen` where a run freezes a layer on purpose.
+
+    `overdue` is off, since all runs have ended by the time they are judged.
+    """
+    lines = ['snapshot = "none"', "rules.overdue.enabled = false", "[[watch]]", f"path = {json.dumps(str(root / 'runs'))}"]
     for plan in runs:
         if plan.has_frozen_layer:
             path, glob = str(root / "frozen" / plan.name), BLOCKS[plan.family][0] + "*"
