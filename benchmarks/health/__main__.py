@@ -1,6 +1,6 @@
 """`python -m benchmarks.health FOLDER`: train a round of runs into FOLDER, judge them, and print the results.
 
-Runs that FOLDER already holds are not trained again. A round takes about 10 CPU minutes and 10 GB.
+Runs that FOLDER already holds are not trained again. A round takes about 10 CPU minutes and 9 GB.
 """
 
 import argparse
@@ -23,7 +23,12 @@ def configuration(root, runs):
 
     `overdue` is off, since all runs have ended by the time they are judged.
     """
-    lines = ['snapshot = "none"', "rules.overdue.enabled = false", "[[watch]]", f"path = {json.dumps(str(root / 'runs'))}"]
+    lines = [
+        'snapshot = "none"',
+        "rules.overdue.enabled = false",
+        "[[watch]]",
+        f"path = {json.dumps(str(root / 'runs'))}",
+    ]
     for plan in runs:
         if plan.has_frozen_layer:
             path, glob = str(root / "frozen" / plan.name), BLOCKS[plan.family][0] + "*"

@@ -159,4 +159,8 @@ def plans(round_):
     families = [family for family in FAMILIES if round_ or family != HELD_OUT_FAMILY]
     for family in families:
         yield from (plan(family, None, number, round_) for number in range(_HEALTHY_RUNS[family]))
+        if family not in PRETRAINED:
+            yield from (
+                replace(plan(family, None, f"long{every}", round_), every=every, saves=12) for every in (60, 150)
+            )
         yield from (plan(family, fault, 0, round_) for fault, (where, _) in FAULTS.items() if family in where)

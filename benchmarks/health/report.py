@@ -72,10 +72,11 @@ def report(runs, findings, losses):
         for each in findings[plan.name]
         if each.severity != "info" and (not plan.fault or each.save < plan.onset)
     ]
-    sound = [plan for plan, found in named.items() if (found.last_good_step or 0) <= plan.fault_step]
+    warned = {plan: found for plan, found in named.items() if found.severity != "info"}
+    late = Counter(max((found.last_good_step or 0) // plan.every - plan.onset + 1, 0) for plan, found in warned.items())
     notes = Counter(each.rule for plan in healthy for each in findings[plan.name] if each.severity == "info")
     yield f"\nNamed: {len(named)} of {len(faulty)}. Of those, the loss had shown {len(showed & set(named))}."
-    yield f"Last good checkpoint from before the fault, or none: {len(sound)} of {len(named)}"
+    yield f"Warnings by how many saves after the fault their last good checkpoint is: {dict(sorted(late.items()))}"
     yield f"Healthy runs with a warning: {len({plan for plan, _ in false if not plan.fault})} of {len(healthy)}"
     yield f"Healthy checkpoints: {sum(plan.saves for plan in healthy)}. Notes on them: {dict(notes)}"
     unseen = [plan for plan in faulty if plan.family == HELD_OUT_FAMILY]
