@@ -4,30 +4,27 @@ Healthy growth slows down. A tensor that starts at zero doubles its norm early o
 but each by a smaller factor than the save before. So the rule looks for growth that keeps its rate.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 from pydantic import Field
 
+from monitor.diff.table import DiffTable
 from monitor.diff.tensor import Array
 from monitor.rules.problem import Problem
 from monitor.rules.rule import TensorRuleSettings
-from monitor.rules.stream.measures import allowance, listed, median, names_of, ranked, root_size
+from monitor.rules.stream.growth import GROWING, MODEL, Growth, keep, kept, measure, per_tensor_and_model, with_model
+from monitor.rules.stream.measures import listed, median, names_of, ranked, root_size
 from monitor.rules.stream.rule import NO_USABLE_WEIGHTS, Context, StreamRule
 from monitor.util.text import counted
 
-_GROWING = 1.1
-"""A norm or update that exceeds the last by this factor continues a streak."""
 _MIN_STREAK = 3
-_KEEPS_ITS_RATE = 0.9
-"""The last rate of growth, as a share of the streak's highest."""
-_FIRST_UPDATES = 3
-"""A streak that starts within these may be a warm-up, and has to go further."""
 _SMALL_WEIGHTS = 0.1
 """A root mean square up to this is ordinary for a whole model, however small it began."""
-_RECOVERED = 1.5
-"""Within this factor of its size before the growth, a norm or update is sound again."""
+_NEAR = 1.5
+"""Within this factor, a norm is near its earlier size."""
 
 
 class DivergingSettings(TensorRuleSettings):
@@ -37,172 +34,162 @@ class DivergingSettings(TensorRuleSettings):
 
 
 @dataclass(frozen=True, slots=True)
-class _Streak:
-    """Unbroken growth of one quantity. Each array has an entry for each tensor, and a last one for the whole model."""
-
-    saves: Array
-    factor: Array
-    kept_rate: Array
-    """The last rate of growth, as a share of the highest."""
+class _Divergence:
+    what: str
+    """The start of the message, such as 'the weights have'."""
+    factor: float
+    saves: int
+    onset: int
+    """How many saves, this one included, hold the fault."""
+    where: Array
+    """The tensors in which it shows, or else the model."""
+    norm_before: Array
+    pace_before: Array | float = 0.0
+    """The size of an update per step, if it is the updates that grew."""
 
 
 def evaluate(context: Context, settings: DivergingSettings) -> Iterator[Problem]:
-    table, span, state = context.table, context.evidence.span, context.state
-    chosen = table.is_trainable & context.watched(settings) & (table.nonfinite == 0) & ~np.isnan(table.new_norm)
-    if any(problem.new_attempt and problem.damages for problem in context.found):
-        _forget(context)
-    judged = chosen & ~context.explained & ~np.isnan(table.l2_distance)
-    old, new, move = (_with_total(column, judged) for column in (table.old_norm, table.new_norm, table.l2_distance))
-    size = _with_total(root_size(table), judged)
-    state.setdefault("first_rms", median((table.new_norm / root_size(table))[chosen & (table.new_norm > 0)]))
-    # If stale weights were saved, the next update covers their training too.
-    span = span and span + state.get("idle", 0)
-    state["idle"] = span if span and judged.any() and not move[-1] else 0
-    if not (span and move[-1]):
-        if context.explained.all():
-            _keep(context, norm_saves=0 * new, update_saves=0 * new, move=0 * new)
-            state.pop("origin", None)
-        yield from _still_diverged(context, _with_total(table.new_norm, chosen), None)
-        return
+    table = context.table
+    if context.has_started_again:
+        context.forget()
+    watched = table.is_trainable & context.watched(settings) & (table.nonfinite == 0) & ~np.isnan(table.new_norm)
+    if not context.state.get("typical_size"):
+        context.state["typical_size"] = _typical_size(table, watched)
+    if context.explained.all():
+        context.state.pop("origin", None)
+    growth = measure(context, watched & ~context.explained & ~np.isnan(table.l2_distance))
+    found = None
+    if growth:
+        checks = [check(context, settings, growth) for check in (_manyfold, _growing_norms, _growing_updates)]
+        found = next(filter(None, checks), None)
 
-    last_move = _kept(context, "move") * allowance(span / state.get("span", span))
-    norms = _streak(context, "norm", new / old, span)
-    updates = _streak(context, "update", move / last_move, span)
-    _keep(context, move=move)
-    state.update(span=span, updates=state.get("updates", 0) + 1)
-    # A warm-up is over once the updates have stopped growing, or their growth has slowed to almost nothing.
-    growth = float(move[-1] / last_move[-1]) if last_move[-1] else None
-    has_levelled = growth is not None and growth < max(1.01, min(1.05, state.get("growth") or 0))
-    state.update(has_levelled=state.get("has_levelled") or has_levelled, growth=growth)
-    growing = _growing_norms(context, settings, norms, new / size)
-    speeding = _growing_updates(context, settings, updates, move, size, span)
-    manyfold = _manyfold(context, settings, old[-1], new[-1], move[-1] / span, new[-1] / size[-1])
-    if not (growing.any() or speeding.any() or manyfold) or context.last_problem(RULE.name):
-        yield from _still_diverged(context, _with_total(table.new_norm, chosen), move / span, growing | speeding)
-        return
-
-    streak, hit = (norms, growing) if growing.any() else (updates, speeding)
-    rows = ranked(hit[:-1], streak.saves[:-1], streak.factor[:-1]) if not (hit[-1] or manyfold) else None
-    at = -1 if rows is None else int(rows[0])
-    saves, factor = manyfold or (int(streak.saves[at]), float(streak.factor[at]))
-    if rows is None:
-        rows = ranked(judged & (move[:-1] > 0), streak.saves[:-1] * (new > old)[:-1], streak.factor[:-1])
-    is_norm = bool(manyfold or growing.any())
-    what = ("the weights have" if at < 0 else "a norm has") if is_norm else "the updates have"
-    where = listed(rows, lambda row: f"{table.names[row]} ({streak.factor[row]:.3g}x)")
-    message = f"{what} grown {factor:.3g} times in {counted(saves, 'save')}, {'most of all ' * (at < 0)}in {where}"
-    # What it must come back to. Growing updates have only begun to show in the norm.
-    hit = np.append(hit[:-1] & (at >= 0), at < 0)
-    norm_before = new / (factor if manyfold else norms.factor)
-    _keep(context, norm_before=hit * norm_before, pace_before=hit * move / span / updates.factor * (not is_norm))
-    context.explained[:] = True
-    tensors = names_of(table, rows)
-    yield Problem(RULE.name, message, worsened=True, tensors=tensors, saves_ago=saves - 1, damages=True)
+    if last := context.last_problem(RULE.name):
+        context.explained[:] = True  # the way back is no spike either
+        if found or _still_holds(context, with_model(table.new_norm, watched), growth):
+            yield Problem(RULE.name, last.message, tensors=last.tensors, damages=True)
+    elif growth and found:
+        context.explained[:] = True
+        keep(context, norm_before=found.where * found.norm_before, pace_before=found.where * found.pace_before)
+        yield _problem(table, growth, found)
 
 
-def _growing_norms(context: Context, settings: DivergingSettings, norms: _Streak, rms: Array) -> Array:
+def _typical_size(table: DiffTable, watched: Array) -> float:
+    """The tensors' median root mean square, by count or by elements, whichever is larger.
+
+    Tensors that start at zero would decide the former if they are biases, and the latter if they are LoRA's B.
+    """
+    chosen = watched & (table.new_norm > 0)
+    sizes = (table.new_norm / root_size(table))[chosen]
+    order = np.argsort(sizes)
+    elements = np.cumsum(table.numel[chosen][order])
+    by_elements = float(sizes[order][np.searchsorted(elements, elements[-1] / 2)]) if chosen.any() else 0.0
+    return max(by_elements, median(sizes))
+
+
+def _growing_norms(context: Context, settings: DivergingSettings, growth: Growth) -> _Divergence | None:
+    table, streak, size = context.table, growth.norms, growth.new_norm / growth.root_size
+    # In a warm-up, healthy tensors keep their rate for a while. But they also turn, and are not merely scaled.
+    is_excused = streak.is_early & ~np.append(table.update_cosine > 0.98, False)
+    grows = (streak.saves >= _MIN_STREAK) & (streak.kept_rate > 0.9) & np.append(table.numel > 1, True)
+    grows &= streak.factor > settings.norm_factor * np.where(is_excused, 2, 1)
     # A tensor that starts at zero can grow at any rate until it is as large as the others.
-    least = np.append(np.full(len(rms) - 1, 2 * context.state["first_rms"]), _SMALL_WEIGHTS)
-    is_scaled = np.append(context.table.update_cosine > 0.98, False)
-    is_early = (context.state["updates"] - norms.saves < _FIRST_UPDATES) & ~is_scaled
-    growing: Array = (norms.saves >= _MIN_STREAK) & (norms.kept_rate > _KEEPS_ITS_RATE)
-    growing &= norms.factor > settings.norm_factor * np.where(is_early, 2, 1)
-    growing &= (rms > least) & np.append(context.table.numel > 1, True)
-    return growing
+    typical = context.state["typical_size"]
+    grows &= size > per_tensor_and_model(context, 2 * typical, _SMALL_WEIGHTS)
+    if not grows.any():
+        return None
+    where, at = _where(grows, streak.saves)
+    factor, saves = float(streak.factor[at]), int(streak.saves[at])
+    onset = saves
+    if at != MODEL and size[at] / factor < typical / 4:  # so its first saves are not part of the fault
+        onset = max(_MIN_STREAK, math.ceil(saves * math.log(size[at] / typical) / math.log(factor)))
+    what = "the weights have" if at == MODEL else "a tensor's norm has"
+    return _Divergence(what, factor, saves, onset, where, growth.new_norm / streak.factor)
 
 
-def _growing_updates(
-    context: Context, settings: DivergingSettings, updates: _Streak, move: Array, size: Array, span: float
-) -> Array:
+def _growing_updates(context: Context, settings: DivergingSettings, growth: Growth) -> _Divergence | None:
+    streak, pace, peak = growth.updates, growth.move / np.sqrt(growth.span), kept(context, "peak")
+    in_warm_up = streak.is_early | growth.is_warming_up
     # The peak is learned outside streaks. A schedule that warms up again returns to it, and goes no further.
-    peak, pace = _kept(context, "peak"), move / np.sqrt(span)
-    is_warm_up = (context.state["updates"] - updates.saves < _FIRST_UPDATES) | (not context.state["has_levelled"])
-    _keep(context, peak=np.where((updates.saves == 0) | is_warm_up, np.maximum(peak, pace), peak))
-    factor = settings.update_factor * np.where(is_warm_up, 8, 1) * np.append(np.full(len(move) - 1, 4), 1)
-    speeding: Array = (updates.saves >= _MIN_STREAK) & (updates.factor > factor)
-    speeding &= np.where(is_warm_up, updates.kept_rate > 0.8, (updates.kept_rate > 0.4) & (pace > 2 * peak))
-    per_element = (move / size)[:-1]
-    speeding[:-1] &= (per_element > 5 * median(per_element[per_element > 0])) & (context.table.numel > 1)
-    return speeding
+    keep(context, peak=np.where((streak.saves == 0) | in_warm_up, np.maximum(peak, pace), peak))
+    limit = settings.update_factor * np.where(in_warm_up, 8, 1) * per_tensor_and_model(context, 4, 1)
+    grows = (streak.saves >= _MIN_STREAK) & (streak.factor > limit)
+    grows &= np.where(in_warm_up, streak.kept_rate > 0.8, (streak.kept_rate > 0.4) & (pace > 2 * peak))
+    moves = (growth.move / growth.root_size)[:MODEL]
+    grows[:MODEL] &= (moves > 5 * median(moves[moves > 0])) & (context.table.numel > 1)
+    if not grows.any():
+        return None
+    where, at = _where(grows, streak.saves)
+    saves = int(streak.saves[at])
+    before = growth.new_norm / growth.norms.factor, growth.move / growth.span / streak.factor
+    return _Divergence("the updates have", float(streak.factor[at]), saves, saves, where, *before)
 
 
-def _manyfold(
-    context: Context, settings: DivergingSettings, old: float, new: float, pace: float, rms: float
-) -> tuple[int, float] | None:
-    """For how many saves, and by what factor, the whole model has outgrown its first checkpoint."""
-    evidence = context.evidence
-    span = evidence.span or 1
-    start = {"norm": old, "trained": max(evidence.step - span, span), "since": 0, "saves": 0, "grown": 0, "pace": 0}
-    origin = dict(context.state.get("origin") or start)
-    context.state["began_at_zero"] = context.state.get("began_at_zero") or not origin["norm"]
+def _manyfold(context: Context, settings: DivergingSettings, growth: Growth) -> _Divergence | None:
+    """Growth of the whole model since its first checkpoint, in a streak or not."""
+    state, span = context.state, growth.span
+    old, new, pace = float(growth.old_norm[MODEL]), float(growth.new_norm[MODEL]), float(growth.move[MODEL] / span)
+    first = {
+        "norm": old,
+        "step": max(context.evidence.step - span, span),
+        "steps": 0,
+        "saves": 0,
+        "grown": 0,
+        "pace": 0,
+    }
+    origin = state["origin"] = dict(state.get("origin") or first)
+    state["began_at_zero"] = state.get("began_at_zero") or not origin["norm"]
     if not origin["norm"] or context.last_problem("update_spike", "damage"):
-        context.state["origin"] = None
+        del state["origin"]
         return None
     factor = new / origin["norm"]
-    origin["since"] += span
+    origin["steps"] += span
     origin["saves"] += 1
-    origin["grown"] = origin["grown"] + 1 if factor > _RECOVERED else 0
-    origin["pace"] = max(origin["pace"], pace) if origin["saves"] <= 3 else origin["pace"]
-    context.state["origin"] = origin
+    origin["grown"] = origin["grown"] + 1 if factor > _NEAR else 0
+    if origin["saves"] <= 3:
+        origin["pace"] = max(origin["pace"], pace)
+    # A sudden jump is for `update_spike` to report first.
+    if origin["grown"] < 2 or new / growth.root_size[MODEL] < _SMALL_WEIGHTS:
+        return None
+
     # Healthy weights grow like a random walk at most. A model of a few tensors, such as a linear one, may begin at
     # zero, and then grows in proportion to its training.
-    training = 1 + origin["since"] / min(origin["trained"], origin["since"] / origin["saves"])
-    is_ordinary = factor < 1.2 * training**0.5 or (len(context.table) < 8 and 0.6 < factor / training < 2)
+    training = 1 + max(origin["steps"] / origin["step"], origin["saves"])
+    is_proportional = len(context.table) < 8 and 0.6 < factor / training < 2
+    is_ordinary = factor < 1.2 * math.sqrt(training) or is_proportional or state["began_at_zero"]
     speeds_up = pace > 3 * origin["pace"] and new > old
-    if origin["grown"] < 2 or rms < _SMALL_WEIGHTS:  # a sudden jump is for `update_spike` to report first
+    limit = settings.total_factor * (1 if speeds_up or new > GROWING * old else 2)
+    if factor <= limit or (is_ordinary and not speeds_up):
         return None
-    # Early growth that has all but stopped gets twice the room.
-    limit = settings.total_factor * (1 if speeds_up or new > _GROWING * old else 2)
-    is_unusual = speeds_up or not (is_ordinary or context.state["began_at_zero"])
-    return (origin["grown"], factor) if factor > limit and is_unusual else None
+    where = per_tensor_and_model(context, False, True)
+    return _Divergence("the weights have", factor, origin["grown"], origin["grown"], where, growth.new_norm / factor)
 
 
-def _still_diverged(
-    context: Context, norm: Array, pace: Array | None, growing: Array | None = None
-) -> Iterator[Problem]:
-    """The last checkpoint's problem, unless the norm and the updates are back where they were."""
-    if (last := context.last_problem(RULE.name)) is None:
-        return
-    norm_before, pace_before = _kept(context, "norm_before"), _kept(context, "pace_before")
-    holds = norm > _RECOVERED * norm_before
-    if not context.went_back:
-        holds |= (pace_before > 0) & (True if pace is None else pace > 2 * _RECOVERED * pace_before)
-    context.explained[:] = True  # the way back is no spike either
-    if (holds & (norm_before > 0)).any() or (growing is not None and growing.any()):
-        yield Problem(RULE.name, last.message, tensors=last.tensors, damages=True)
+def _where(grows: Array, saves: Array) -> tuple[Array, int]:
+    """The model alone if it grows as a whole, or else the tensors; and which of those began first."""
+    where = grows.copy()
+    where[:MODEL] &= not grows[MODEL]
+    return where, MODEL if grows[MODEL] else int(ranked(where, saves)[0])
 
 
-def _streak(context: Context, key: str, growth: Array, span: float) -> _Streak:
-    grows = np.isfinite(growth) & (growth > _GROWING)
-    saves = _kept(context, f"{key}_saves")
-    goes_on = grows & (saves > 0)
-    saves = np.where(grows, saves + 1, 0)
-    total = np.where(grows, np.log(growth), 0) + goes_on * _kept(context, f"{key}_growth")
-    rate = np.where(grows, np.log(growth) / span, 0)
-    # A streak often opens with its fastest growth, and one outlying rate must not hide steady growth for long.
-    highest = np.maximum(rate, 0.95 * (saves > 2) * _kept(context, f"{key}_rate"))
-    _keep(context, **{f"{key}_saves": saves, f"{key}_growth": total, f"{key}_rate": highest})
-    return _Streak(saves, np.exp(total), rate / highest)
+def _problem(table: DiffTable, growth: Growth, found: _Divergence) -> Problem:
+    streak = growth.updates if np.any(found.pace_before) else growth.norms
+    is_overall = found.where[MODEL]
+    named = (growth.move > 0) if is_overall else found.where
+    rows = ranked(named[:MODEL], streak.saves[:MODEL], streak.factor[:MODEL])
+    worst = listed(rows, lambda row: f"{table.names[row]} ({streak.factor[row]:.3g}x)")
+    how_far = f"{found.what} grown {found.factor:.3g} times in {counted(found.saves, 'save')}"
+    message = f"{how_far}, first in {worst}" if is_overall else f"{how_far}: {worst}"
+    tensors = names_of(table, rows)
+    return Problem(RULE.name, message, worsened=True, tensors=tensors, saves_ago=found.onset - 1, damages=True)
 
 
-def _with_total(column: Array, judged: Array) -> Array:
-    values = np.where(judged, column, 0)
-    return np.append(values, np.linalg.norm(values))
-
-
-def _kept(context: Context, key: str) -> Array:
-    return np.append(context.column(key), context.state.get("totals", {}).get(key, 0))
-
-
-def _keep(context: Context, **columns: Array) -> None:
-    context.keep_magnitudes(**{key: column[:-1] for key, column in columns.items()})
-    totals = {key: float(np.nan_to_num(column[-1])) for key, column in columns.items()}
-    context.state["totals"] = context.state.get("totals", {}) | totals
-
-
-def _forget(context: Context) -> None:
-    context.state.clear()
-    context.columns.clear()
+def _still_holds(context: Context, norm: Array, growth: Growth | None) -> bool:
+    """Whether the norm or the updates that grew are still far above their earlier size."""
+    norm_before, pace_before = kept(context, "norm_before"), kept(context, "pace_before")
+    pace = growth.move / growth.span if growth else np.inf
+    is_large = (norm_before > 0) & (norm > _NEAR * norm_before)
+    is_fast = (pace_before > 0) & (pace > 2 * _NEAR * pace_before)
+    return bool(is_large.any() or (is_fast.any() and not context.went_back))
 
 
 RULE: StreamRule[DivergingSettings] = StreamRule(

@@ -5,7 +5,7 @@ approximate those of the weights.
 """
 
 from collections.abc import Iterator
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
 
@@ -25,8 +25,17 @@ _UNRELATED, _RELATED = 0.3, 0.8
 _MAX_GROWTH = 1.5
 """Unrelated weights that are larger than this are a blow-up, not a new start."""
 
-Save = dict[str, Any]
-"""`step`, `number` (counts the saves that were judged), and `move` and `span` of the update that led to it."""
+_DISPLACING = ("non_finite", "zeroed", "invalid_tensor", "outlier", "diverging", "update_spike", "rollback")
+"""Faults that move the weights off the run's path, so that their end is a jump back."""
+
+
+class Save(TypedDict):
+    step: int
+    number: int
+    """Counts the saves, which steps cannot do where they start again."""
+    move: float | None
+    """The size of an ordinary update at that time."""
+    span: float | None
 
 
 def evaluate(context: Context, settings: RuleSettings) -> Iterator[Problem]:
@@ -40,24 +49,24 @@ def evaluate(context: Context, settings: RuleSettings) -> Iterator[Problem]:
         saves, sketches = [], sketches[:0]
     distances = np.linalg.norm(sketches - sketch, axis=1)
     cosine, growth = _matrix_change(context)
-    save: Save = {"step": evidence.step, "number": saves[-1]["number"] + 1 if saves else 0, "move": None}
-    was_damaged = any(problem.damages for problem in context.previous)
+    save = Save(step=evidence.step, number=saves[-1]["number"] + 1 if saves else 0, move=None, span=None)
+    displaced = max((each.saves_ago + 1 for each in context.previous if each.rule in _DISPLACING), default=0)
     if (nearest := _earlier_save(context, saves, distances)) is not None:
-        yield from _went_back(context, saves, nearest, was_damaged)
+        yield from _went_back(context, saves, nearest, displaced)
         context.explained[:] = True
         # After a single old save the run may go on from where it was, so a rollback forgets nothing.
         kept = len(saves) if context.went_back else nearest + 1
-        save |= {"move": saves[min(nearest + 1, len(saves) - 1)]["move"], "span": saves[-1].get("span")}
+        save["move"], save["span"] = saves[nearest + 1]["move"], saves[nearest + 1]["span"]
         saves, sketches = saves[:kept], sketches[:kept]
     elif why := _why_unrelated(context, saves, distances, cosine, growth):
         yield Problem(RULE.name, f"the run has started again: {why}", lasting=False, damages=True, new_attempt=True)
         context.explained[:] = True
         saves, sketches = [], sketches[:0]
     elif saves and not context.explained.all():
-        save |= {"move": float(distances[-1]), "span": evidence.span}
         # While a fault lasts, the ordinary update is the one from before it.
-        save |= {key: saves[-1].get(key) for key in ("move", "span") if was_damaged}
-    state["related"] = bool(cosine > _RELATED or (was_damaged and state.get("related")))
+        save["move"] = saves[-1]["move"] if displaced else float(distances[-1])
+        save["span"] = saves[-1]["span"] if displaced else evidence.span
+    state["related"] = bool(cosine > _RELATED or (displaced and state.get("related")))
     state["saves"], context.arrays["sketches"] = _thinned([*saves, save], np.vstack([sketches, sketch]))
 
 
@@ -71,7 +80,7 @@ def _earlier_save(context: Context, saves: list[Save], distances: Array) -> int 
     if distances[nearest] >= _NEARER * distances[-1]:
         return None
     span = context.evidence.span
-    stretch = span / last["span"] if span and last.get("span") and step >= last["step"] else 1
+    stretch = span / last["span"] if span and last["span"] and step >= last["step"] else 1
     moves = [save["move"] for save in saves[-3:] if save["move"]]
     is_jump = bool(moves) and distances[-1] > _JUMP * float(np.median(moves)) * allowance(stretch)
     # A walk that has gone on for many saves does not come back by chance.
@@ -92,10 +101,11 @@ def _why_unrelated(context: Context, saves: list[Save], distances: Array, cosine
     return None
 
 
-def _went_back(context: Context, saves: list[Save], nearest: int, was_damaged: bool) -> Iterator[Problem]:
+def _went_back(context: Context, saves: list[Save], nearest: int, displaced: int) -> Iterator[Problem]:
+    """A jump back is no fault if it loses little, or only the `displaced` saves that held another fault."""
     step, old, last = context.evidence.step, saves[nearest], saves[-1]
     lost = last["number"] - old["number"]
-    faulty = max((problem.saves_ago + 1 for problem in context.previous if problem.damages), default=0)
+    was_damaged = any(problem.damages for problem in context.previous)
     is_ordinary_resume = lost <= 2 and saves[0]["step"] < step < last["step"] and not was_damaged
     if context.went_back or is_ordinary_resume:  # `rollback` reports the former
         return
@@ -103,7 +113,7 @@ def _went_back(context: Context, saves: list[Save], nearest: int, was_damaged: b
     if step < last["step"] and step > saves[0]["step"] and (was_damaged or lost <= old["number"]):
         message = f"the run has resumed from an earlier checkpoint: {where}"
         yield Problem(RULE.name, message, lasting=False, severity="info", new_attempt=True)
-    elif lost > faulty + 1 or (lost > faulty and step < last["step"]):
+    elif lost > displaced + 1 or (lost > displaced and step < last["step"]):
         what = "has started again" if nearest == 0 else "goes on from an old checkpoint"
         yield Problem(RULE.name, f"the run {what}: {where}", lasting=False, damages=True, new_attempt=True)
 

@@ -73,6 +73,16 @@ class Context:
     def last_problem(self, rule: str, subject: str = "") -> Problem | None:
         return next((each for each in self.previous if (each.rule, each.subject) == (rule, subject)), None)
 
+    def forget(self) -> None:
+        """Drop all that this rule has kept."""
+        for kept in (self.state, self.columns, self.arrays):
+            kept.clear()
+
+    @property
+    def has_started_again(self) -> bool:
+        """The run has lost its progress, so what was usual in it no longer is."""
+        return any(problem.new_attempt and problem.damages for problem in self.found)
+
     @property
     def went_back(self) -> bool:
         """The run goes on from other weights than the last checkpoint's."""

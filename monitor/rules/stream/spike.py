@@ -6,7 +6,7 @@ may come long after its peak has left the window, so the peak of the whole run i
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from pydantic import Field
@@ -19,6 +19,8 @@ from monitor.rules.stream.measures import allowance, listed, median, names_of, r
 from monitor.rules.stream.rule import NO_USABLE_WEIGHTS, Context, StreamRule
 
 WINDOW = 20
+_DAMAGE = "damage"
+"""The subject of a spike that the weights still hold."""
 _MAX_DISTANCES, _MIN_WINDOW = 500_000, 4
 """A model of very many tensors gets a shorter window, which keeps the stored state small."""
 _MIN_HISTORY = 3
@@ -43,45 +45,31 @@ class _Spike:
 
 def evaluate(context: Context, settings: SpikeSettings) -> Iterator[Problem]:
     table, state = context.table, context.state
-    if any(problem.new_attempt and problem.damages for problem in context.found):
-        state.clear()
-        context.columns.clear()
-    chosen = table.is_trainable & context.watched(settings) & ~context.explained
-    moves = np.where(chosen, np.minimum(np.nan_to_num(table.l2_distance), 1e38), 0)
-    spike, running = None, state.get("running", 0)
-    state["running"] = 0
-    if context.evidence.span and not _undo_damage(context) and chosen.any():
+    if context.has_started_again:
+        context.forget()
+    judged = table.is_trainable & context.watched(settings) & ~context.explained
+    moves = np.where(judged, np.minimum(np.nan_to_num(table.l2_distance), 1e38), 0)
+    spike, spikes_before = None, state.get("running", 0)
+    is_way_back = _undo_damage(context)
+    if context.evidence.span and judged.any() and not is_way_back:
         # If stale weights were saved, the next update covers their training too.
         span = context.evidence.span + state.get("idle", 0)
         state["idle"] = 0 if moves.any() else span
         if moves.any():
             spike = _find_spike(context, settings, moves, span)
-            state["running"] = running + 1 if spike else 0
-            if not spike or state["running"] >= _NEW_PACE:
+            if not spike or spikes_before + 1 >= _NEW_PACE:
                 _learn(context, settings, moves, span, is_spike=spike is not None)
-    elif not context.evidence.span:
-        _undo_damage(context)
+    state["running"] = spikes_before + 1 if spike else 0
 
-    last = context.last_problem(RULE.name, "damage")
-    is_damaged = _track_damage(context, moves, spike)
-    if is_damaged and last:
-        worsened = spike is not None and not running
-        message = spike.message if spike and worsened else last.message
-        yield Problem(RULE.name, message, subject="damage", worsened=worsened, tensors=last.tensors, damages=True)
+    is_damaged, last = _track_damage(context, moves, spike), context.last_problem(RULE.name, _DAMAGE)
+    if is_damaged and last and (spikes_before or not spike):
+        yield Problem(RULE.name, last.message, subject=_DAMAGE, tensors=last.tensors, damages=True)
     elif spike:
-        tensors = names_of(table, spike.rows)
+        problem = Problem(RULE.name, spike.message, tensors=names_of(table, spike.rows), damages=True)
         if is_damaged:
-            yield Problem(
-                RULE.name,
-                spike.message,
-                subject="damage",
-                worsened=True,
-                tensors=tensors,
-                saves_ago=running,
-                damages=True,
-            )
+            yield replace(problem, subject=_DAMAGE, worsened=True, saves_ago=spikes_before)
         else:
-            yield Problem(RULE.name, spike.message, lasting=False, continued=running > 0, tensors=tensors, damages=True)
+            yield replace(problem, lasting=False, continued=spikes_before > 0)
 
 
 def _history(context: Context) -> tuple[Array, Array]:
