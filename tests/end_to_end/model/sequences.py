@@ -50,10 +50,12 @@ def generate(seed, operations, kills):
     """Returns the runs, and at least so many operations with exactly so many kills. Waits are not counted."""
     chance = random.Random(seed)
     runs = [Run(layout.value, layout, chance.choice([1, 10, 250, None]), chance.randint(1, 3)) for layout in Layout]
-    actions = ["kill"] * kills + chance.choices(
+    early_kills = kills // 3  # these follow another, while the daemon starts and recovers
+    actions = ["kill"] * (kills - early_kills) + chance.choices(
         ["train", "pause", "begin_outage", "lose_snapshots"], [90, 4, 3, 3], k=max(operations - 2 * kills, 0)
     )
     chance.shuffle(actions)
+    twice = chance.sample([index for index, action in enumerate(actions) if action == "kill"], early_kills)
     sequence, ends, busy = [], {}, chance.sample(runs, 2)
 
     def end(fault):
@@ -71,6 +73,9 @@ def generate(seed, operations, kills):
             sequence.append(Operation(action, None, chance.choice(["newest", "oldest", "files", "folder"])))
         else:
             sequence.append(Operation(action))
+            if index in twice:
+                wait = Operation("sleep", None, round(chance.uniform(0, 0.4), 2))
+                sequence += [Operation("start", None, False), wait, Operation("kill")]
             ends[action] = index + chance.choice([1, 1, 2, 4, 10])
         if (roll := chance.random()) < 0.25:
             sequence.append(Operation("sleep", None, round(chance.uniform(0.02, 0.4), 2)))
@@ -78,6 +83,8 @@ def generate(seed, operations, kills):
             sequence.append(Operation("wait_for_a_row"))
         elif roll < 0.43:
             sequence.append(Operation("settle"))
+    for fault in list(ends):
+        end(fault)
     return runs, [*sequence, Operation("settle")]
 
 
