@@ -7,6 +7,8 @@ versions. Only a version that was deleted or overwritten before the daemon had c
 - Or it is a `last` or `best` copy of a numbered checkpoint, which stands for the same weights.
 - Or the run has no fixed stride, and no file event of it was kept: no daemon was listening, the one that was listening
   was killed before it had caught up, or the name was written again within `DISTINCT_SAVES` seconds, as in one slow save.
+
+One `missed` row too many is allowed for a file that was touched and then removed unread, which looks like a new save.
 """
 
 import math
@@ -102,7 +104,7 @@ def _one_row_each(run, slot, versions, rows):
         least = len(lost)
     else:
         least = sum(each.was_heard and each.removed_at - each.saved_at > DISTINCT_SAVES for each in lost)
-    if missed > len(lost):
+    if missed > len(lost) + sum(each.is_touched and each.removed_at is not None for each in versions):
         yield f"missed rows for what was not lost: {slot} has {missed}, and lost {len(lost)}"
     elif missed < least:
         steps = [version.step for version in lost]

@@ -30,6 +30,8 @@ class Version:
     was_heard: bool
     """A daemon was listening to file events when it was saved, and lived until everything had settled."""
     removed_at: float | None = None
+    is_touched: bool = False
+    """Its times were changed since everything last settled, or before it was removed."""
     has_settled: bool = False
     """It was there at a moment when everything settled."""
 
@@ -68,6 +70,7 @@ class Trainer:
     def touch(self):
         self.finish_save()
         path = self._path(self._slot())
+        self._present[self._slot()].is_touched = True
         for file in sorted(path.iterdir(), key=lambda file: file.suffix == ".json") if path.is_dir() else [path]:
             os.utime(file)
         time.sleep(_CLOCK_TICK)

@@ -186,7 +186,8 @@ class World:
         self._wait_until_right()
         for trainer in self._trainers.values():
             for version in trainer.versions:
-                version.has_settled |= version.removed_at is None
+                if version.removed_at is None:
+                    version.has_settled, version.is_touched = True, False
         self._since_settled, self._settled_at = [Operation("settle")], time.monotonic()
 
     def _wait_until_right(self):
