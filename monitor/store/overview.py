@@ -16,6 +16,7 @@ _s, _f = stream.c, finding.c
 @dataclass(frozen=True, slots=True)
 class StreamFigures:
     id: int
+    site: str
     name: str
     client: str | None
     federation_id: int | None
@@ -35,6 +36,8 @@ class FindingFigures:
 
 @dataclass(frozen=True, slots=True)
 class RoundFigures:
+    site: str
+    """Empty for a federation that sites share."""
     federation: str
     round: int
     clients: int
@@ -63,13 +66,17 @@ class Overview:
     """The last judged round of each federation."""
     clients: list[ClientFigures] = field(default_factory=list)
     """The last judged update of each client."""
+    site_contacts: dict[str, float] = field(default_factory=dict)
+    """When each site that uploads here last called."""
 
 
 def overview(connection: Connection, site: str | None) -> Overview:
     """Of one site, or of all."""
     now = time.time()
     shown = (_s.shown_until > now) & (true() if site is None else _s.site == site)
-    streams = select(_s.id, _s.name, _s.client, _s.federation_id, _s.tallies, _s.latest).where(shown).order_by(_s.id)
+    streams = (
+        select(_s.id, _s.site, _s.name, _s.client, _s.federation_id, _s.tallies, _s.latest).where(shown).order_by(_s.id)
+    )
     return Overview(
         [StreamFigures(*row) for row in connection.execute(streams)],
         _findings(connection, shown, now),
@@ -104,7 +111,7 @@ def _rounds(connection: Connection, shown: ColumnElement[bool]) -> list[RoundFig
     r = round_.c
     is_last = (r.federation_id == federation.c.id) & (r.round == federation.c.judged_through)
     query = (
-        select(federation.c.name, r.round, r.clients, r.flagged, r.median_norm, r.residual)
+        select(federation.c.site, federation.c.name, r.round, r.clients, r.flagged, r.median_norm, r.residual)
         .join_from(federation, round_, is_last)
         .where(federation.c.id.in_(select(_s.federation_id).where(shown)))
     )

@@ -36,7 +36,7 @@ _ROWS = RowMapping(token, TokenRow)
 _VALID = _ROWS.select.where(token.c.revoked_at.is_(None))
 
 
-def _digest(secret: str) -> str:
+def digest_of(secret: str) -> str:
     """A token has 256 random bits, so it needs neither a salt nor a slow hash."""
     return sha256(secret.encode(errors="replace")).hexdigest()
 
@@ -46,7 +46,7 @@ def add(connection: Connection, name: str, role: TokenRole, now: float) -> str:
     if _ROWS.first(connection, _VALID.where(token.c.name == name)):
         raise UserError(f"there is already a token named '{name}'; revoke it first, or choose another name.")
     secret = _PREFIX + secrets.token_urlsafe(32)
-    _ROWS.insert(connection, TokenRow(name, role, _digest(secret), now))
+    _ROWS.insert(connection, TokenRow(name, role, digest_of(secret), now))
     return secret
 
 
@@ -63,8 +63,13 @@ def listed(connection: Connection) -> list[TokenRow]:
 
 def find(connection: Connection, secret: str) -> TokenRow | None:
     """The token that a client has presented, unless it is unknown or revoked."""
-    return _ROWS.first(connection, _VALID.where(token.c.digest == _digest(secret)))
+    return _ROWS.first(connection, _VALID.where(token.c.digest == digest_of(secret)))
 
 
 def any_valid(connection: Connection, role: TokenRole) -> bool:
     return _ROWS.first(connection, _VALID.where(token.c.role == role).limit(1)) is not None
+
+
+def any_ever(connection: Connection) -> bool:
+    """Revoking the last token must not open a server to everyone."""
+    return _ROWS.first(connection, _ROWS.select.limit(1)) is not None

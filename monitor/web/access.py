@@ -17,8 +17,10 @@ class Access(Enum):
     FOREIGN_HOST = auto()
     """On loopback, under a name that a web site could have pointed at this machine."""
     CLOSED = auto()
-    """Beyond loopback, while there is no viewer's token."""
+    """Beyond loopback, while there is no token to ask for."""
     TOKEN_NEEDED = auto()
+    SITE_ONLY = auto()
+    """A site's token at `ckptmon serve`. It may read that site's findings."""
 
 
 def is_loopback(host: str) -> bool:
@@ -50,12 +52,22 @@ def presented_token(request: Request) -> str:
     return secret.strip() if scheme.lower() == "bearer" else request.cookies.get(cookie_name(request), "")
 
 
-def access_of(backend: Backend, host_header: str, secret: str) -> Access:
-    """Reads the database each time, so that a new or a revoked token counts at once."""
-    if is_loopback(backend.host):
-        return Access.GRANTED if is_own_host(host_header, backend.settings) else Access.FOREIGN_HOST
+def access_of(backend: Backend, host_header: str, secret: str) -> tuple[Access, str | None]:
+    """With SITE_ONLY comes the site. The database is read each time, so a new or a revoked token counts at once.
+
+    A proxy may stand in front of `ckptmon serve`, so once that has had any token it asks for one on loopback too.
+    """
+    is_local, is_daemon = is_loopback(backend.host), backend.monitor is not None
+    is_foreign = is_local and not is_own_host(host_header, backend.settings)
+    if is_local and is_daemon:
+        return Access.FOREIGN_HOST if is_foreign else Access.GRANTED, None
     with backend.reading() as connection:
         token = tokens.find(connection, secret)
-        if token and token.role == TokenRole.READ:
-            return Access.GRANTED
-        return Access.TOKEN_NEEDED if tokens.any_valid(connection, TokenRole.READ) else Access.CLOSED
+        asks = tokens.any_valid(connection, TokenRole.READ) if is_daemon else tokens.any_ever(connection)
+    if token and token.role == TokenRole.SITE and not is_daemon:
+        return Access.SITE_ONLY, token.name
+    if is_foreign:
+        return Access.FOREIGN_HOST, None
+    if asks:
+        return Access.GRANTED if token and token.role == TokenRole.READ else Access.TOKEN_NEEDED, None
+    return Access.GRANTED if is_local else Access.CLOSED, None

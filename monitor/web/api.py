@@ -1,16 +1,17 @@
 """/api/v1/: the JSON of `status`, `findings` and `history`, a page at a time."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Depends, Query, Request, Security
+from fastapi import APIRouter, Depends, HTTPException, Query, Request, Security
 from fastapi.responses import JSONResponse
 from fastapi.security import HTTPBearer
 
 from monitor.diff.results import DiffKind
 from monitor.errors import UserError
 from monitor.reports import diffs, findings, history, lookup, shares, status
+from monitor.reports.for_site import as_site_sees
 from monitor.reports.records import Fields, as_json
 from monitor.reports.sql import Steps, Window
 from monitor.rules.registry import RULES
@@ -35,6 +36,7 @@ _RESPONSES: dict[int | str, dict[str, Any]] = {
     200: {"headers": _NEXT, "description": "One page. Where more rows follow, `next` holds the next page's address."},
     400: {"model": Problem, "description": "The parameters do not fit together, or name no rule or tensor."},
     401: {"model": Problem, "description": "A viewer's token is needed."},
+    403: {"model": Problem, "description": "A site's token reads only its own findings."},
     404: {"model": Problem, "description": "The name fits no stream or site, or several."},
     503: {"model": Problem, "description": "The database is away."},
 }
@@ -85,14 +87,20 @@ def router(backend: Backend) -> APIRouter:
         everything: Annotated[bool, Query(alias="all", description="Closed findings too.")] = False,
         site: Site = None,
     ) -> JSONResponse:
-        """The findings, the oldest first."""
+        """The findings, the oldest first. A site's token gets only that site's."""
         if unknown := [name for name in rule if name not in RULES]:
             raise UserError(f"{unknown[0]!r} is no rule; the rules are {', '.join(RULES)}")
+        only_site: str | None = paging.request.state.only_site
+        if only_site is not None and site not in (None, only_site):
+            raise HTTPException(403, "a site's token reads only its own findings")
         with backend.reading() as connection:
-            streams = lookup.streams_at(connection, site)
+            known = lookup.streams_at(connection, site if only_site is None else None)
+            streams = [row for row in known if only_site in (None, row.site)]
             if stream is not None:
                 streams = [row for each in lookup.find(streams, stream, local_paths=False) for row in each.streams]
             found = findings.finding_list(connection, [row.id for row in streams], rule, everything, paging.window)
+            if only_site is not None:
+                found = replace(found, findings=as_site_sees(connection, found.findings, known, only_site))
         return paging.answer(as_json(found))
 
     answers = history.StreamHistory | history.FederationHistory | shares.RoundShares

@@ -30,6 +30,6 @@ class _LazyViewer:
 
 def create_app(backend: Backend, site: str | None) -> Starlette:
     """`site` is the one whose streams /metrics exports; None means all."""
-    scraper = Scraper(backend.database, site, backend.monitor, backend.settings.metrics.max_clients)
+    scraper = Scraper(backend, site)
     open_to_all = [Route("/metrics", scraper.metrics), Route("/healthz", scraper.healthz)]
     return Starlette(routes=[*open_to_all, Mount("", _LazyViewer(backend))])

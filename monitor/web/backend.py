@@ -1,6 +1,6 @@
 """What the routes of the pages and the API share."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -20,6 +20,8 @@ class Backend:
     """None where no daemon runs."""
     host: str
     """The IP address that the server is bound to."""
+    parts: Callable[[], Mapping[str, str | None]] | None = None
+    """Where no daemon runs, the server's own parts, as in `Health.parts`."""
 
     @contextmanager
     def reading(self) -> Iterator[Connection]:

@@ -7,6 +7,7 @@ clients that connect and send nothing from taking the file descriptors that the 
 import asyncio
 import resource
 import socket
+import ssl
 import threading
 from typing import cast
 
@@ -28,18 +29,53 @@ def connection_limit() -> int:
     return min(max(descriptors // 8, _FEWEST_CONNECTIONS), _MOST_CONNECTIONS)
 
 
+class _Config(uvicorn.Config):
+    tls: ssl.SSLContext | None = None
+
+
 class _LimitedConnection(H11Protocol):
     """At the limit, a new connection replaces the one that has been idle longest, so a scrape always gets in."""
 
     _deadline: asyncio.TimerHandle
     _waiting_since: float
+    _socket: asyncio.Transport
+    """Under TLS, the transport below it."""
+    _early_data: bytes | None = None
+    """During a TLS handshake, what the client has sent right behind it."""
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         others = cast(set[_LimitedConnection], self.connections)
         if len(others) >= connection_limit():
             min(others, key=lambda other: (other._is_busy(), other._waiting_since))._drop()
         super().connection_made(transport)
+        self._socket = transport
         self._start_deadline()
+        if tls := cast(_Config, self.config).tls:
+            self._early_data = b""
+            self._handshake = self.loop.create_task(self._start_tls(tls))
+
+    async def _start_tls(self, tls: ssl.SSLContext) -> None:
+        """uvicorn's own TLS shows us a connection only after its handshake, so a stalled one would not be counted."""
+        try:
+            secured = None
+            if not self._socket.is_closing():
+                secured = await self.loop.start_tls(self._socket, self, tls, server_side=True)
+        except OSError:  # no TLS, a certificate that the client refuses, or dropped meanwhile
+            secured = None
+        if secured is None or self._socket.is_closing():
+            self._deadline.cancel()
+            self._drop()
+            return
+        super().connection_made(secured)
+        early, self._early_data = self._early_data, None
+        if early:
+            self.data_received(early)
+
+    def data_received(self, data: bytes) -> None:
+        if self._early_data is None:
+            super().data_received(data)
+        else:
+            self._early_data += data
 
     def on_response_complete(self) -> None:
         self._deadline.cancel()
@@ -62,11 +98,11 @@ class _LimitedConnection(H11Protocol):
 
     def _is_busy(self) -> bool:
         is_answering = self.cycle is not None and not self.cycle.response_complete
-        return is_answering or self.transport.get_write_buffer_size() > 0
+        return is_answering or self._socket.get_write_buffer_size() > 0
 
     def _drop(self) -> None:
         self.connections.discard(self)
-        self.transport.abort()
+        self._socket.abort()
 
 
 class _StoppableServer(uvicorn.Server):
@@ -83,9 +119,9 @@ class _StoppableServer(uvicorn.Server):
         return await super().on_tick(counter) or self._stopping.is_set()
 
 
-def serve(app: ASGIApp, listener: socket.socket, stopping: threading.Event) -> None:
+def serve(app: ASGIApp, listener: socket.socket, stopping: threading.Event, tls: ssl.SSLContext | None = None) -> None:
     """Answer requests on `listener` until `stopping` is set."""
-    config = uvicorn.Config(
+    config = _Config(
         app,
         http=_LimitedConnection,
         loop="asyncio",
@@ -98,4 +134,5 @@ def serve(app: ASGIApp, listener: socket.socket, stopping: threading.Event) -> N
         server_header=False,
         timeout_graceful_shutdown=1,
     )
+    config.tls = tls
     _StoppableServer(config, stopping).run([listener])

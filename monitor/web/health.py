@@ -20,6 +20,12 @@ class FolderHealth:
 
 
 @dataclass(frozen=True, slots=True)
+class UpstreamHealth:
+    is_up: bool
+    waiting_rows: int
+
+
+@dataclass(frozen=True, slots=True)
 class Health:
     backlog: int
     snapshot_bytes: int
@@ -32,6 +38,7 @@ class Health:
     parts: Mapping[str, str | None] = field(default_factory=dict)
     """Each part's name, with None while it works, or else why it has stopped."""
     notify_failures: int = 0
+    upstream: UpstreamHealth | None = None
 
     @property
     def stopped_parts(self) -> dict[str, str]:

@@ -1,8 +1,10 @@
 """Every metric: its name, its labels, and how it follows from the database and the daemon's health."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import chain
+from typing import Any, NamedTuple
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
@@ -48,7 +50,7 @@ Samples = Iterable[tuple[Sequence[str], Any]]
 
 def _family(kind: Any, name: str, meaning: str, labels: Sequence[str], samples: Samples) -> Metric:
     family = kind(f"ckptmon_{name}", meaning, labels=labels)
-    # Prometheus refuses a scrape with one series twice, as where two sites have a stream of one name.
+    # Prometheus refuses a scrape with one series twice, as where two streams hold one client.
     for values, number in {tuple(values): number for values, number in samples}.items():
         if number is not None:
             family.add_metric(values, float(number))
@@ -68,10 +70,18 @@ def of_database(is_up: bool) -> Metric:
     return _gauge("database_up", "Whether the database answers and takes writes.", (), [((), is_up)])
 
 
-def of_daemon(health: Health, is_fresh: bool = True) -> Iterator[Metric]:
-    """`is_fresh` is false when the daemon failed to report, and `health` is an earlier report."""
-    parts = {name: reason is None for name, reason in health.parts.items()} | {"health": is_fresh}
-    yield _gauge("part_up", "Whether this part of the daemon works.", ["part"], [((n,), up) for n, up in parts.items()])
+def of_parts(parts: Mapping[str, str | None], is_fresh: bool) -> Metric:
+    """`is_fresh` is false when the last report of the parts failed, and `parts` is an earlier one."""
+    works = {name: reason is None for name, reason in parts.items()} | {"health": is_fresh}
+    return _gauge(
+        "part_up", "Whether this part of the daemon works.", ["part"], [((n,), up) for n, up in works.items()]
+    )
+
+
+def of_daemon(health: Health) -> Iterator[Metric]:
+    if upstream := health.upstream:
+        yield _gauge("upstream_up", "Whether the last upload succeeded.", (), [((), upstream.is_up)])
+        yield _gauge("upstream_waiting_rows", "Rows that are not uploaded yet.", (), [((), upstream.waiting_rows)])
     for name, meaning, value in (
         ("backlog_checkpoints", "Checkpoints that are complete and not yet recorded.", health.backlog),
         ("snapshot_bytes", "Size of all snapshots.", health.snapshot_bytes),
@@ -90,23 +100,50 @@ def of_daemon(health: Health, is_fresh: bool = True) -> Iterator[Metric]:
     yield _gauge("unreadable_folders", "Folders under it that cannot be listed.", ["folder"], closed)
 
 
-def of_history(overview: Overview, max_clients: int) -> Iterator[Metric]:
+def of_history(overview: Overview, max_clients: int, with_site: bool = False) -> Iterator[Metric]:
+    """A daemon's series get their `site` label from the scrape configuration, and a server's from here."""
     streams = _capped(overview.streams, max_clients)
-    yield from _of_streams(streams)
-    labels = ("stream", "rule", "severity")
-    names = {row.id: row.name for row in overview.streams}
-    findings = [((names[r.stream_id], r.rule, r.severity), r) for r in overview.findings if r.stream_id in names]
-    yield _gauge("findings_open", "Findings that are open.", labels, [(key, row.open) for key, row in findings])
+    for kind, name, meaning, labels, samples in chain(
+        _of_streams(streams), _of_findings(overview), _of_federations(overview, streams)
+    ):
+        if with_site:
+            yield _family(kind, name, meaning, ("site", *labels), samples)
+        else:
+            yield _family(kind, name, meaning, labels, ((values[1:], number) for values, number in samples))
+    if overview.site_contacts:
+        contacts = [((site,), at) for site, at in overview.site_contacts.items()]
+        yield _gauge("site_last_contact_timestamp_seconds", "When the site last called.", ["site"], contacts)
+
+
+class _BySite(NamedTuple):
+    """A family whose samples have the site as their first value, before those of `labels`."""
+
+    kind: type[Metric]
+    name: str
+    meaning: str
+    labels: Sequence[str]
+    samples: Samples
+
+
+_site_gauge, _site_counter = partial(_BySite, GaugeMetricFamily), partial(_BySite, CounterMetricFamily)
+
+
+def _of_findings(overview: Overview) -> Iterator[_BySite]:
+    labels, keys = ("stream", "rule", "severity"), {row.id: (row.site, row.name) for row in overview.streams}
+    rows = [((*keys[r.stream_id], r.rule, r.severity), r) for r in overview.findings if r.stream_id in keys]
+    yield _site_gauge("findings_open", "Findings that are open.", labels, [(key, row.open) for key, row in rows])
     meaning = "When the last finding that is not acknowledged occurred."
-    yield _gauge("last_finding_timestamp_seconds", meaning, labels, [(key, row.last_at) for key, row in findings])
+    yield _site_gauge("last_finding_timestamp_seconds", meaning, labels, [(key, row.last_at) for key, row in rows])
+
+
+def _of_federations(overview: Overview, streams: Sequence[StreamFigures]) -> Iterator[_BySite]:
     for name, (column, meaning) in _ROUND.items():
-        yield _gauge(name, meaning, ["federation"], [((r.federation,), getattr(r, column)) for r in overview.rounds])
-    kept = {row.id for row in streams}
-    clients = {(row.federation, row.client): row for row in overview.clients if row.stream_id in kept}
+        rounds = [((row.site, row.federation), getattr(row, column)) for row in overview.rounds]
+        yield _site_gauge(name, meaning, ["federation"], rounds)
+    sites = {row.id: row.site for row in streams}
+    clients = [((sites[r.stream_id], r.federation, r.client), r) for r in overview.clients if r.stream_id in sites]
     for name, (column, meaning) in _CLIENT.items():
-        yield _gauge(
-            name, meaning, ["federation", "client"], [(key, getattr(row, column)) for key, row in clients.items()]
-        )
+        yield _site_gauge(name, meaning, ["federation", "client"], [(key, getattr(r, column)) for key, r in clients])
 
 
 def _capped(streams: Sequence[StreamFigures], max_clients: int) -> list[StreamFigures]:
@@ -120,27 +157,35 @@ def _capped(streams: Sequence[StreamFigures], max_clients: int) -> list[StreamFi
     return kept
 
 
-def _of_streams(streams: Sequence[StreamFigures]) -> Iterator[Metric]:
+def _of_streams(streams: Sequence[StreamFigures]) -> Iterator[_BySite]:
     # Zeros are exported too: a counter that is first seen at 1 never trips increase().
-    statuses = [((row.name, status), row.tallies.get(status, 0)) for row in streams for status in _STATUSES]
-    yield _counter("checkpoints", "Checkpoints recorded, by their status at the time.", ["stream", "status"], statuses)
-    kinds = [((row.name, kind.value), row) for row in streams for kind in DiffKind]
-    totals = [(key, row.tallies.get(key[1], 0)) for key, row in kinds]
-    yield _counter("tensor_diffs", "Tensors compared, by kind of change.", ["stream", "kind"], totals)
-    latest = [(key, row.latest.get("kinds", {}).get(key[1])) for key, row in kinds]
-    yield _gauge("tensors", "Tensors in the latest diff, by kind of change.", ["stream", "kind"], latest)
+    statuses = [((row.site, row.name, status), row.tallies.get(status, 0)) for row in streams for status in _STATUSES]
+    yield _site_counter(
+        "checkpoints", "Checkpoints recorded, by their status at the time.", ["stream", "status"], statuses
+    )
+    kinds = [((row.site, row.name, kind.value), row) for row in streams for kind in DiffKind]
+    totals = [(key, row.tallies.get(key[2], 0)) for key, row in kinds]
+    yield _site_counter("tensor_diffs", "Tensors compared, by kind of change.", ["stream", "kind"], totals)
+    latest = [(key, row.latest.get("kinds", {}).get(key[2])) for key, row in kinds]
+    yield _site_gauge("tensors", "Tensors in the latest diff, by kind of change.", ["stream", "kind"], latest)
     for name, (key, meaning) in _LATEST.items():
-        yield _gauge(name, meaning, ["stream"], [((row.name,), row.latest.get(key)) for row in streams])
-    layers = [((row.name, layer), change) for row in streams for layer, change in row.latest.get("layers", {}).items()]
-    yield _gauge(
+        yield _site_gauge(name, meaning, ["stream"], [((row.site, row.name), row.latest.get(key)) for row in streams])
+    layers = [
+        ((row.site, row.name, layer), change)
+        for row in streams
+        for layer, change in row.latest.get("layers", {}).items()
+    ]
+    yield _site_gauge(
         "layer_relative_change_ratio", "A layer's relative change in the latest diff.", ["stream", "layer"], layers
     )
-    gates = [((row.name, gate), result) for row in streams for gate, result in row.latest.get("gates", {}).items()]
+    gates = [
+        ((row.site, row.name, gate), result) for row in streams for gate, result in row.latest.get("gates", {}).items()
+    ]
     passed = [(key, result["passed"]) for key, result in gates]
-    yield _gauge(
+    yield _site_gauge(
         "gate_passed", "Whether the newest checkpoint passed verify, check or probe.", ["stream", "gate"], passed
     )
     for name, (figure, meaning) in _PROBE.items():
-        yield _gauge(
-            name, meaning, ["stream"], [(key[:1], result.get(figure)) for key, result in gates if key[1] == "probe"]
+        yield _site_gauge(
+            name, meaning, ["stream"], [(key[:2], result.get(figure)) for key, result in gates if key[2] == "probe"]
         )

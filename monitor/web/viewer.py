@@ -25,6 +25,7 @@ SECURITY_HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "same-origin",
 }
+UPLOADS = f"{api.PREFIX}/uploads"
 _AT_ONCE = 2
 """More requests wait their turn, so that viewers cannot take the daemon's processor or its database connections."""
 
@@ -53,7 +54,10 @@ def create_viewer(backend: Backend) -> FastAPI:
 
     @app.middleware("http")
     async def guard(request: Request, call_next: RequestResponseEndpoint) -> Response:
-        if not (response := await run_in_threadpool(_refusal, backend, request)):
+        response: Response | None
+        if backend.monitor is None and f"{request.scope['path']}/".startswith(f"{UPLOADS}/"):
+            response = await call_next(request)  # those routes check their own tokens and limits
+        elif not (response := await run_in_threadpool(_refusal, backend, request)):
             if request.method == "GET":
                 async with turns:
                     response = await call_next(request)
@@ -70,7 +74,7 @@ def create_viewer(backend: Backend) -> FastAPI:
 
 def _refusal(backend: Backend, request: Request) -> Response | None:
     try:
-        access = access_of(backend, request.headers.get("host", ""), presented_token(request))
+        access, request.state.only_site = access_of(backend, request.headers.get("host", ""), presented_token(request))
     except UserError:  # its text names the database, and nobody has signed in
         return PlainTextResponse("ckptmon cannot reach its database\n", 503)
     path = request.scope["path"]
@@ -78,6 +82,9 @@ def _refusal(backend: Backend, request: Request) -> Response | None:
         return PlainTextResponse("ckptmon does not answer to this host name; set public_url to allow it\n", 400)
     if access == Access.CLOSED:
         return PlainTextResponse("ckptmon serves /metrics and /healthz\n", 404)
+    if access == Access.SITE_ONLY:
+        is_allowed = (request.method, path) == ("GET", f"{api.PREFIX}/findings")
+        return None if is_allowed else JSONResponse({"detail": "a site's token reads only its own findings"}, 403)
     if access == Access.GRANTED or path == "/sign-in" or path.startswith("/static/"):
         return None
     if "text/html" in request.headers.get("accept", "") and not path.startswith(api.PREFIX):

@@ -38,11 +38,11 @@ def scratch(recorded, tmp_path):
 
 
 @contextmanager
-def serving(db, monitor=None, bound_to="127.0.0.1", **settings):
+def serving(db, monitor=None, bound_to="127.0.0.1", site="lab", parts=None, **settings):
     """A client of a new server. It always listens on loopback; `bound_to` is only what it is told."""
     with closing(Database(address.parse(db))) as database, socket.create_server(("127.0.0.1", 0)) as listener:
         database.migrate()
-        app = create_app(Backend(Settings(db=db, **settings), database, monitor, bound_to), "lab")
+        app = create_app(Backend(Settings(db=db, **settings), database, monitor, bound_to, parts), site)
         url, stopping = f"http://127.0.0.1:{listener.getsockname()[1]}", threading.Event()
         thread = threading.Thread(target=connections.serve, args=(app, listener, stopping), daemon=True)
         thread.start()

@@ -5,10 +5,16 @@ from pathlib import Path
 import pytest
 
 from monitor.config.settings import Settings
+from monitor.store import tokens
+from monitor.store.schema import finding, stream
+from monitor.store.tokens import TokenRole
 from monitor.web.access import is_own_host
+from monitor.web.health import DaemonMonitor, Health
 from tests.support.commands import ckptmon, ckptmon_json
+from tests.web.history import COPIED, COPIER
 
 pytestmark = pytest.mark.slow
+DAEMON = DaemonMonitor(lambda: Health(0, 0, 1, True, 15, 0, {}), lambda: True)
 ROUTES = ("/", "/run?stream=sound", "/findings/1", "/api/v1/status", "/api/v1/openapi.json")
 
 
@@ -31,7 +37,7 @@ def test_on_loopback_a_foreign_host_gets_only_the_metrics(client):
 
 
 def test_beyond_loopback_a_viewers_token_is_needed(serve, scratch):
-    client = serve(scratch, bound_to="0.0.0.0")
+    client = serve(scratch, DAEMON, bound_to="0.0.0.0")
 
     def token(*args, **options):
         return ckptmon("token", *args, "--db", scratch, **options)
@@ -61,6 +67,35 @@ def test_beyond_loopback_a_viewers_token_is_needed(serve, scratch):
     ]
     stored = b"".join(file.read_bytes() for file in Path(scratch).parent.iterdir())
     assert of_viewer.encode() not in stored
+
+
+def test_serve_asks_on_loopback_once_it_has_had_a_token_and_a_site_reads_only_its_findings(serve, scratch):
+    client, beside_daemon = serve(scratch, site=None), serve(scratch, DAEMON)
+
+    def get(route, secret="none"):
+        return client.get(route, headers={"Authorization": f"Bearer {secret}"}, follow_redirects=True)
+
+    with client.database.writing() as connection:
+        of_viewer = tokens.add(connection, "ada", TokenRole.READ, 0)
+    assert [get(route).status_code for route in ("/", "/metrics")] == [401, 200]
+    with client.database.writing() as connection:
+        of_site = tokens.add(connection, "edge", TokenRole.SITE, 0)
+        connection.execute(stream.update().where(stream.c.client == COPIER).values(site="edge"))
+        connection.execute(finding.update().values(last_good_id=1, note=f"ask {COPIED}"))
+    assert [get("/metrics", secret).status_code for secret in ("none", of_site, of_viewer)] == [401, 401, 200]
+    assert 'findings_open{rule="client_duplicate",severity="warning",site="edge"' in get("/metrics", of_viewer).text
+    assert {get(route, of_site).status_code for route in (*ROUTES, "/api/v1/findings?site=lab")} == {403}
+    assert {get(route, of_viewer).status_code for route in ROUTES} == {get("/healthz").status_code} == {200}
+    answer = get("/api/v1/findings?all=true", of_site)
+    assert [(row["client"], row["last_good_path"]) for row in answer.json()["findings"]] == [(COPIER, None)]
+    assert COPIED not in answer.text + get("/api/v1/findings?stream=nothing", of_site).text
+    with client.database.writing() as connection:
+        for name in ("ada", "edge"):
+            tokens.revoke(connection, name, 1)
+    assert {
+        get(r, secret).status_code for r in ("/api/v1/findings", "/metrics") for secret in (of_site, of_viewer)
+    } == {401}
+    assert {beside_daemon.get(route).status_code for route in ("/", "/metrics")} == {200}
 
 
 def test_every_answer_has_a_content_security_policy(client):

@@ -4,6 +4,7 @@ import json
 import resource
 import signal
 import socket
+import ssl
 import subprocess
 import sys
 import threading
@@ -51,6 +52,34 @@ def test_a_connection_without_a_request_is_closed(client, monkeypatch, sent):
         connection.sendall(sent)
         received = connection.makefile("rb").read()
     assert received == b"" or received.endswith(b"ok\n")
+
+
+def test_tls_with_stalled_handshakes_and_a_stopped_part(recorded, tmp_path, monkeypatch):
+    trustme = pytest.importorskip("trustme")
+    authority, trusting, file = trustme.CA(), ssl.create_default_context(), tmp_path / "server.pem"
+    authority.configure_trust(trusting)
+    settings = Settings(listen="127.0.0.1:0", tls_certificate=file)
+    monkeypatch.setattr(connections, "connection_limit", lambda: 8)
+    with ExitStack() as stack:
+        database = stack.enter_context(closing(Database(address.parse(recorded))))
+        for said in ("cannot be read", "in PEM"):
+            with pytest.raises(UserError, match=said):
+                Server(settings, database, None, None)
+            file.write_text("no certificate")
+        authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(file)
+        server = Server(settings, database, None, None, lambda: {"judge": "it failed"})
+        threading.Thread(target=server.run, daemon=True).start()
+        stack.callback(server.stop)
+        host, port = server.address.split(":")
+        stalled = [stack.enter_context(socket.create_connection((host, int(port)), 8)) for _ in range(20)]
+        client = stack.enter_context(httpx.Client(base_url=server.url, verify=trusting, trust_env=False, timeout=60))
+        assert (server.url[:6], client.get("/healthz").text) == ("https:", "stuck\njudge: stopped\n")
+        assert stalled[0].recv(1) == b""
+        assert 'ckptmon_last_step{site="lab",stream=' in client.get("/metrics").text
+        assert len(client.get("/static/plotly.js").content) > 1 << 20
+        assert "Secure" in client.post("/sign-in", data={"token": "any"}).headers["set-cookie"]
+        with pytest.raises(httpx.TransportError):
+            client.get(f"http://{server.address}/healthz")
 
 
 def test_a_stopped_part_shows_in_healthz_and_a_gauge(serve, recorded):

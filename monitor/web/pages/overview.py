@@ -60,6 +60,8 @@ def daemon_trouble(health: Health | None) -> list[str]:
     trouble = [f"{name} has stopped: {reason}" for name, reason in health.stopped_parts.items()]
     if not health.database_up:
         trouble.append("The database takes no writes, so new checkpoints are waiting.")
+    if health.upstream and not health.upstream.is_up:
+        trouble.append("Uploads to the upstream server fail, so new rows are waiting. The log says why.")
     if health.snapshot_room <= 0:
         trouble.append("There is no room for snapshots, so a checkpoint that is deleted early can be missed.")
     for name, folder in health.folders.items():

@@ -109,7 +109,8 @@ class Pages:
                 return Response(status_code=413)
         form = dict(parse_qsl(body.decode(errors="replace")))
         secret, wanted = form.get("token", "").strip(), form.get("next", "")
-        if await run_in_threadpool(access_of, self._backend, request.headers.get("host", ""), secret) != Access.GRANTED:
+        access, _ = await run_in_threadpool(access_of, self._backend, request.headers.get("host", ""), secret)
+        if access != Access.GRANTED:
             return self._form(request, wanted, is_refused=True)
         response = RedirectResponse("./" + wanted.lstrip("/\\."), 303)  # relative, so it stays on this server
         is_https = request.url.scheme == "https" or request.headers.get("origin", "").startswith("https:")
