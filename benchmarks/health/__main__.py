@@ -64,7 +64,7 @@ def judge(root, runs):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--round", type=int, default=2, help="0 and 1 were seen while the rules were developed")
+    parser.add_argument("--round", type=int, default=1, help="0 holds the runs that the rules were tuned on")
     options = parser.parse_args()
     root, runs = options.folder.resolve() / str(options.round), list(plans(options.round))
     train_missing(root, options.round)

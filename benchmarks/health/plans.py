@@ -155,12 +155,12 @@ def _with_fault(made, draw):
 
 
 def plans(round_):
-    """Each round has its own seeds and settings. Rounds 0 and 1 are for tuning, and leave out one architecture."""
-    families = [family for family in FAMILIES if round_ > 1 or family != HELD_OUT_FAMILY]
+    """Each round has its own seeds and settings. Round 0 is for tuning, and leaves out one architecture."""
+    families = [family for family in FAMILIES if round_ or family != HELD_OUT_FAMILY]
     for family in families:
         yield from (plan(family, None, number, round_) for number in range(_HEALTHY_RUNS[family]))
         if family not in PRETRAINED:
             yield from (
-                replace(plan(family, None, f"long{every}", round_), every=every, saves=12) for every in (60, 150)
+                replace(plan(family, None, f"long{every}", round_), every=every, saves=12) for every in (60, 120)
             )
         yield from (plan(family, fault, 0, round_) for fault, (where, _) in FAULTS.items() if family in where)

@@ -181,6 +181,14 @@ _OF_DAEMON = [
         "warning",
     ),
     Alert(
+        "CkptmonUpstreamDown",
+        "ckptmon_upstream_up == 0",
+        "Uploads to the central server fail",
+        "The site is still watched, but the central server does not hear of it. Rows wait here. The log says why.",
+        "15m",
+        "warning",
+    ),
+    Alert(
         "CkptmonNotifyFailing",
         "increase(ckptmon_notify_failures_total[15m]) > 0",
         "Notifications fail",

@@ -330,3 +330,17 @@ tests:
       - eval_time: 1m
         expr: *firing
         exp_samples: []
+
+  - name: uploads fail
+    interval: 1m
+    input_series:
+      - { series: 'up{job="ckptmon", instance="a"}', values: 1x90 }
+      - { series: 'ckptmon_upstream_up', values: 0x20 }
+    promql_expr_test:
+      - eval_time: 14m
+        expr: *firing
+        exp_samples: []
+      - eval_time: 15m
+        expr: *firing
+        exp_samples:
+          - { labels: '{alertname="CkptmonUpstreamDown", severity="warning"}', value: 1 }
