@@ -151,18 +151,29 @@ def start_up(folder, checkouts):
         report_costs(what, in_turns(works, 9))
 
 
-def backfill(folder, checkouts):
-    streams, steps, runs = 20, 25, folder / "runs"
+def save_with_torch(tensors, path):
+    import torch
+
+    torch.save({name: torch.tensor(values) for name, values in tensors.items()}, path)
+
+
+def write_runs(runs, streams, steps, suffix, save):
     for stream in range(streams):
         (run := runs / f"run{stream}").mkdir(parents=True)
         random = np.random.default_rng(stream)
         values = random.standard_normal((4, 1000), np.float32)
         for step in range(steps):
             values = values + np.float32(0.01) * random.standard_normal(values.shape, np.float32)
-            save_file({f"layers.{i}.weight": row for i, row in enumerate(values)}, run / f"step-{step}.safetensors")
-    time.sleep(_AT_REST)
-    works = [lambda checkout=checkout: run_once(checkout, runs, 4 * streams * steps) for checkout in checkouts]
-    report_costs(f"backfill of {streams * steps} checkpoints", in_turns(works, 3))
+            save({f"layers.{i}.weight": row for i, row in enumerate(values)}, run / f"step-{step}.{suffix}")
+
+
+def backfill(folder, checkouts):
+    streams, steps = 20, 25
+    for suffix, save in (("safetensors", save_file), ("pt", save_with_torch)):
+        write_runs(runs := folder / suffix / "runs", streams, steps, suffix, save)
+        time.sleep(_AT_REST)
+        works = [lambda c=checkout, runs=runs: run_once(c, runs, 4 * streams * steps) for checkout in checkouts]
+        report_costs(f"backfill of {streams * steps} .{suffix} files", in_turns(works, 3))
 
 
 def report_costs(what, costs):
