@@ -23,6 +23,14 @@ class OutOfResources(ServiceUnavailable):
     """This process lacks descriptors, memory or child processes. That is no fault of the file that it was reading."""
 
 
+class BucketUnavailable(ServiceUnavailable):
+    """A bucket is out of reach or missing, or refuses our credentials. None of its checkpoints is at fault."""
+
+
+class AccessDenied(BucketUnavailable):
+    """The credentials are accepted, and may not list this prefix."""
+
+
 class CheckpointError(UserError):
     """A checkpoint cannot be read. `status` is what the history records for it."""
 

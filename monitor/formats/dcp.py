@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from monitor.storage.paths import as_path
 from monitor.diff.roles import Role
 from monitor.diff.tensor import Array, Contiguous, Source, Tensor
 from monitor.errors import Corrupt, Unsupported
@@ -145,7 +146,7 @@ def _read(indexes: Sequence[Path], files: Files, options: ReadOptions) -> Checkp
 
     facts, step = pytorch.describe(weights, resolve)
     facts = {"version": content.get("version"), "shards": len(parts)} | facts
-    paths = (*indexes, *sorted({Path(part.path) for part in parts.values()}))
+    paths = (*indexes, *sorted({as_path(part.path) for part in parts.values()}))
     replicas = tuple(_replicas(weights, entries)) if len(indexes) > 1 else ()
     return Checkpoint(indexes[0], "pytorch-dcp", weights.tensors, paths, facts, step, replicas)
 

@@ -1,4 +1,4 @@
-"""Every question that the readers ask of the file system. Bytes are read through `Region` and `Files`."""
+"""Every question that the readers ask of a disk or a bucket. Bytes are read through `Region` and `Files`."""
 
 import os
 from collections.abc import Iterator
@@ -6,19 +6,19 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from monitor.storage.backends import storage_of
 from monitor.storage.files import open_regular
 
 
 def list_folder(folder: Path) -> tuple[dict[str, int], list[str]]:
     """Each file's modification time in nanoseconds, and the subfolders that are not links. Raises OSError."""
     files, subfolders = {}, []
-    with os.scandir(folder) as items:
-        for item in items:
-            with suppress(OSError):  # deleted meanwhile, or a link that leads nowhere
-                if item.is_dir(follow_symlinks=False):
-                    subfolders.append(item.name)
-                elif item.is_file():
-                    files[item.name] = item.stat().st_mtime_ns
+    for item in storage_of(folder).list_folder(folder):
+        with suppress(OSError):  # deleted meanwhile, or a link that leads nowhere
+            if item.is_dir(follow_symlinks=False):
+                subfolders.append(item.name)
+            elif item.is_file():
+                files[item.name] = item.stat().st_mtime_ns
     return files, sorted(subfolders)
 
 
@@ -32,9 +32,13 @@ def files_in(folder: Path) -> dict[str, int]:
 
 def files_under(folder: Path) -> Iterator[str]:
     """The relative paths of all files in a folder's tree."""
-    for inner, _, names in os.walk(folder):
-        prefix = os.path.relpath(inner, folder)
-        yield from (name if prefix == "." else f"{prefix}/{name}" for name in names)
+    pending = [""]
+    while pending:
+        prefix = pending.pop()
+        with suppress(OSError):
+            files, subfolders = list_folder(folder / prefix)
+            pending += (f"{prefix}{name}/" for name in subfolders)
+            yield from (prefix + name for name in files)
 
 
 def is_folder(path: Path) -> bool:
@@ -42,26 +46,22 @@ def is_folder(path: Path) -> bool:
 
 
 def exists(path: Path) -> bool:
-    return os.path.exists(path)  # noqa: PTH110  (Path.exists raises on a name that is too long)
+    return storage_of(path).exists(path)
+
+
+def pin(path: Path) -> tuple[str, int]:
+    """The name to read a regular file by, and its size. Raises CheckpointError."""
+    return storage_of(path).pin(path)
 
 
 def size_of(path: Path) -> int:
-    """The size of a regular file that we may read. Raises CheckpointError."""
-    descriptor = open_regular(path)
-    try:
-        return os.fstat(descriptor).st_size
-    finally:
-        os.close(descriptor)
+    return pin(path)[1]
 
 
 def resolves_within(path: Path, folder: Path) -> bool:
-    return Path(os.path.realpath(path)).is_relative_to(folder)
+    return storage_of(path).real_path(path).is_relative_to(folder)
 
 
 def open_file(path: Path) -> BinaryIO:
+    """Only for a local file."""
     return os.fdopen(open_regular(path), "rb")
-
-
-def tensorstore_address(folder: Path) -> dict[str, str]:
-    """A folder as a key-value store of the `tensorstore` library, which does its own reading."""
-    return {"driver": "file", "path": f"{folder}/"}

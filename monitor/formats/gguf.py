@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from monitor.storage.paths import as_path
 from monitor.diff.tensor import Array, Source, Tensor, paths_of
 from monitor.errors import Corrupt, NotWeights, Unsupported, import_extra
 from monitor.formats import limits, sharded
@@ -157,7 +158,7 @@ def _read(file: OpenFile, options: ReadOptions) -> Checkpoint | None:
 
 
 def _read_part(region: Region, files: Files) -> Checkpoint:
-    path = Path(region.path)
+    path = as_path(region.path)
     import_extra("gguf", "gguf", path)
     header = _Header(region, files)
     version = header.number("I")

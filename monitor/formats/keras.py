@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from monitor.storage.paths import as_path
 from monitor.diff.roles import Role
 from monitor.diff.tensor import Array, Source, Tensor
 from monitor.errors import Corrupt, NotWeights, Unsupported, import_extra
@@ -114,7 +115,7 @@ def _read_zip(archive: Archive, options: ReadOptions) -> Checkpoint:
 
 
 def _read_hdf5(region: Region, options: ReadOptions) -> Checkpoint:
-    path = Path(region.path)
+    path = as_path(region.path)
     with _damage_reported(region.path), closing(_Opened(region)) as opened:
         file = opened.file
         tensors = {tensor.name: tensor for tensor in _tensors(opened.h5py, file.id, region)}

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib import format as npy_format
 
+from monitor.storage.paths import as_path
 from monitor.diff.tensor import Tensor
 from monitor.errors import Corrupt, Unsupported
 from monitor.formats import limits, metadata
@@ -93,13 +94,13 @@ def _read(file: OpenFile, options: ReadOptions) -> Checkpoint | None:
 
 
 def _read_npy(region: Region, files: Files, options: ReadOptions) -> Checkpoint:
-    path = Path(region.path)
+    path = as_path(region.path)
     tensors = {"arr_0": _Reader(region.path, files).tensor("arr_0", region)}
     return Checkpoint(path, "npy", _named(path, tensors, options.array_names), (path,))
 
 
 def _read_npz(archive: Archive, options: ReadOptions) -> Checkpoint:
-    path = Path(archive.whole.path)
+    path = as_path(archive.whole.path)
     reader = _Reader(archive.whole.path, archive.files)
     # macOS adds a twin of each file when it zips a folder.
     names = [name[:-4] for name in archive.members if name.endswith(".npy") and not name.startswith("__MACOSX/")]

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from monitor.storage.paths import as_path
 from monitor.diff.tensor import Source, Tensor
 from monitor.errors import Corrupt, Unsupported, import_extra
 from monitor.formats import limits
@@ -66,13 +67,13 @@ def _read(file: OpenFile, options: ReadOptions) -> Checkpoint | None:
         if name in tensors:
             raise Corrupt(path, f"a graph has two tensors named {name}", SAVE_AGAIN)
         tensors[name] = tensor if name == tensor.name else replace(tensor, name=name)
-    parts = sorted({Path(part.path) for part in reader.parts.values()} - {path})
+    parts = sorted({as_path(part.path) for part in reader.parts.values()} - {path})
     return Checkpoint(path, "onnx", tensors, (path, *parts), facts, stated_step([facts["metadata_props"]]))
 
 
 class _Reader:
     def __init__(self, wire: Wire, options: ReadOptions) -> None:
-        self._wire, self._options, self._path = wire, options, Path(wire.region.path)
+        self._wire, self._options, self._path = wire, options, as_path(wire.region.path)
         self._onnx = import_extra("onnx", "onnx", self._path)
         self._schemas: dict[str, dict[int, str]] = {}
         self._scopes = limits.Budget(limits.NAME_BYTES, self._path)

@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from monitor.errors import CheckpointError, Corrupt, Unsupported, from_os_error
+from monitor.storage.buckets.view import one_look
+from monitor.errors import CheckpointError, Corrupt, ServiceUnavailable, Unsupported, from_os_error
 from monitor.formats import filesystem, layout, limits, unrecognized
 from monitor.formats.binary.regions import SAVE_AGAIN
 from monitor.formats.checkpoint import Checkpoint, ReadOptions, confined
@@ -22,9 +23,9 @@ _OPTIMIZER_SLOT = re.compile(r"exp_avg|momentum|(?:^|[./])(?:state|opt_state|opt
 
 
 def read_checkpoint(path: Path, options: ReadOptions | None = None) -> Checkpoint:
-    """Open a checkpoint's file, index or folder. Raises only CheckpointError."""
+    """Open a checkpoint's file, index or folder. Raises only CheckpointError and ServiceUnavailable."""
     options = options or ReadOptions()
-    with _as_checkpoint_errors(path):
+    with one_look(), _as_checkpoint_errors(path):
         checkpoint = read_unguarded(path, options)
     renamed = (replace(copies, name=remapped(copies.name, options.remap)) for copies in checkpoint.replicas)
     replicas = tuple(copies for copies in renamed if is_wanted(copies.name, options))
@@ -56,7 +57,7 @@ def read_file(path: Path, files: Files, options: ReadOptions) -> Checkpoint:
 def holds_weights(path: Path) -> bool:
     """Whether a file with a doubtful name is clearly a model. Raises CheckpointError while that cannot be told."""
     try:
-        with _as_checkpoint_errors(path), Files() as files:
+        with one_look(), _as_checkpoint_errors(path), Files() as files:
             checkpoint = read_file(path, files, ReadOptions())
     except Unsupported:
         return False
@@ -69,7 +70,7 @@ def holds_weights(path: Path) -> bool:
 def _as_checkpoint_errors(path: Path) -> Iterator[None]:
     try:
         yield
-    except CheckpointError:
+    except (CheckpointError, ServiceUnavailable):
         raise
     except OSError as error:
         raise from_os_error(error.filename or path, error) from error

@@ -1,9 +1,10 @@
 """Which files beside a checkpoint hold its optimizer state, judged by their names."""
 
-import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
+
+from monitor.storage.backends import storage_of
 
 _SUFFIX = re.compile(r"(?:\.(?:safetensors|pth|pt|bin|ckpt|tar|npz|pkl|h5|hdf5|keras|index|json))+$", re.IGNORECASE)
 _OPTIMIZER = re.compile(r"optimi[sz]ers?|optims?|opt")
@@ -54,7 +55,7 @@ def find_optimizer_files(weights: Path) -> list[Path]:
 
 
 def _search(folder: Path, weights_name: str) -> list[Path]:
-    names = os.listdir(folder)  # noqa: PTH208  (a folder can hold many thousands)
+    names = [entry.name for entry in storage_of(folder).list_folder(folder)]
     is_unnumbered = not _parts(weights_name)[1]
     found = []
     for name in names:

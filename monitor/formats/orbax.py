@@ -6,10 +6,11 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from monitor.storage.paths import PinnedUrl, in_bucket
 from monitor.diff.tensor import CHUNK, Array, Tensor
 from monitor.errors import Corrupt, NotWeights, Unsupported, import_extra
 from monitor.formats import filesystem, limits, pytorch
@@ -22,6 +23,9 @@ from monitor.formats.claims import Claim, Folder
 from monitor.formats.registry import Format
 from monitor.formats.torch.tree import fields_of
 from monitor.storage.files import Files
+
+if TYPE_CHECKING:
+    from monitor.storage.buckets.gateway import Gateway
 
 _STEP_METADATA, _TREE_METADATA, _COMMITTED = "_CHECKPOINT_METADATA", "_METADATA", "commit_success.txt"
 _MANIFEST = "manifest.ocdbt"
@@ -37,6 +41,7 @@ class _Item:
 
     folder: Path
     files: tuple[str, ...]
+    """The names to read them by."""
     use_ocdbt: bool
     use_zarr3: bool
     stores_every_chunk: bool
@@ -48,12 +53,13 @@ class _Library:
     def __init__(self, needed_for: Path) -> None:
         self._tensorstore = import_extra("tensorstore", "orbax", needed_for)
         self._context = self._tensorstore.Context({"cache_pool#index": {"total_bytes_limit": 32 << 20}})
+        self._gateways: dict[Path, Gateway] = {}
 
     def open(self, item: _Item, name: str) -> Any:
         """A future of the array."""
-        store: dict[str, Any] = filesystem.tensorstore_address(item.folder / name)
+        store: dict[str, Any] = self._address(item, f"{name}/")
         if item.use_ocdbt:
-            base = filesystem.tensorstore_address(item.folder)
+            base = self._address(item, "")
             store = {"driver": "ocdbt", "base": base, "path": f"{name}/", "cache_pool": "cache_pool#index"}
         spec = {
             "driver": "zarr3" if item.use_zarr3 else "zarr",
@@ -64,16 +70,31 @@ class _Library:
         return self._tensorstore.open(spec, open=True, read=True, context=self._context)
 
     def close(self) -> None:
-        """tensorstore keeps no file open."""
+        """tensorstore itself keeps no file open."""
+        for gateway in self._gateways.values():
+            gateway.close()
 
+    @contextmanager
+    def damage_reported(self, item: _Item, name: str) -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:  # tensorstore raises this for every failure
+            if (gateway := self._gateways.get(item.folder)) and gateway.error:
+                raise gateway.error from None
+            reason = str(error).partition(":")[0][:40]
+            raise Corrupt(item.folder, f"the array {name} is missing or damaged ({reason})", WHOLE_AGAIN) from error
 
-@contextmanager
-def _damage_reported(item: _Item, name: str) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:  # tensorstore raises this for every failure
-        reason = str(error).partition(":")[0][:40]
-        raise Corrupt(item.folder, f"the array {name} is missing or damaged ({reason})", WHOLE_AGAIN) from error
+    def _address(self, item: _Item, inner: str) -> dict[str, Any]:
+        """A folder in the item, as one of tensorstore's key-value stores."""
+        if not in_bucket(item.folder):
+            return {"driver": "file", "path": f"{item.folder}/{inner}"}
+        from monitor.storage.buckets.gateway import Gateway
+
+        if item.folder not in self._gateways:
+            objects = (name for name in item.files if isinstance(name, PinnedUrl))
+            self._gateways[item.folder] = Gateway(str(item.folder), objects)
+        gateway = self._gateways[item.folder]
+        return {"driver": "http", "base_url": gateway.address, "path": gateway.root + inner}
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,8 +123,8 @@ class ZarrArray:
 
     def _read_band(self, files: Files, first: int) -> Array:
         values = np.empty(min(self.band, math.prod(self.shape) - first), self.dtype)
-        with _damage_reported(self.item, self.name):
-            library = files.resource(_Library, lambda: _Library(self.item.folder))
+        library = files.resource(_Library, lambda: _Library(self.item.folder))
+        with library.damage_reported(self.item, self.name):
             array = library.open(self.item, self.name).result()
             for corner, box in strided.boxes(self.shape, first, values):
                 place = tuple(slice(at, at + size) for at, size in zip(corner, box.shape, strict=True))
@@ -155,10 +176,10 @@ def _read(folder: Path, members: tuple[str, ...], files: Files, options: ReadOpt
         if any(name.endswith((_MANIFEST, ".zarray", "zarr.json")) for name in members):
             raise Corrupt(folder, f"its arrays lack their {_TREE_METADATA}", "finish the save or the copy")
         raise NotWeights(folder, "it holds no tree of arrays", "name the folder with the model's weights")
-    library = _Library(folder)
+    library = files.resource(_Library, lambda: _Library(folder))
     trees = {}
     for item in items:
-        paths = tuple(str(folder / name) for name in members if not item or name.startswith(f"{item}/"))
+        paths = tuple(filesystem.pin(folder / name)[0] for name in members if not item or name.startswith(f"{item}/"))
         trees[item] = _read_tree(folder / item, paths, library, files)
     # The only item's name, often "default", is not part of the tensors' names, unless it says what they are.
     content = trees[items[0]] if len(items) == 1 and "opt" not in items[0] else trees
@@ -184,7 +205,7 @@ def _read_tree(folder: Path, paths: tuple[str, ...], library: _Library, files: F
             table = tree
             for key in keys[:-1]:
                 table = table.setdefault(key, {})
-            with _damage_reported(item, name := ".".join(keys)):
+            with library.damage_reported(item, name := ".".join(keys)):
                 table[keys[-1]] = _tensor(item, name, future.result())
     return tree
 

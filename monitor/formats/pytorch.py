@@ -161,6 +161,7 @@ def load_zip(archive: Archive, budget: limits.Budget) -> object:
     if pickle is None:
         raise Corrupt(path, f"{unfinished} (the zip lacks data.pkl)", SAVE_AGAIN)
     root = pickle.removesuffix("data.pkl")
+    archive.preload_headers()
     order = (
         archive.region(f"{root}byteorder").read(archive.files, 0, 8) if f"{root}byteorder" in archive.members else b""
     )

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from monitor.storage.paths import as_path
 from monitor.diff.columns import Layout, Locations, TensorColumns
 from monitor.diff.tensor import Contiguous
 from monitor.errors import Corrupt
@@ -53,7 +54,7 @@ def recognises(head: bytes) -> bool:
 
 
 def read(region: Region, files: Files, options: ReadOptions) -> Checkpoint:
-    path, size = Path(region.path), region.size
+    path, size = as_path(region.path), region.size
     length = int.from_bytes(region.read(files, 0, 8), "little")
     limits.HEADER_BYTES.check(path, length)
     if 8 + length > size:

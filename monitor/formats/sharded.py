@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from monitor.storage.paths import as_path
 from monitor.diff.columns import TensorColumns
 from monitor.errors import CheckpointError, Corrupt, NotWeights
 from monitor.formats import limits
@@ -17,7 +18,7 @@ _REMEDY = "save or copy the whole checkpoint again"
 
 
 def read(region: Region, files: Files, options: ReadOptions, read_file: Callable[[Path], Checkpoint]) -> Checkpoint:
-    index = Path(region.path)
+    index = as_path(region.path)
     match jsontext.load(region, files, "the index"):
         case {"weight_map": dict(weight_map)} if weight_map and all(type(name) is str for name in weight_map.values()):
             limits.TENSORS.check(index, len(weight_map))

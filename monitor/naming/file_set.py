@@ -11,6 +11,13 @@ from typing import NamedTuple
 
 from xxhash import xxh3_64_hexdigest
 
+from monitor.storage.backends import storage_of
+from monitor.storage.buckets.view import one_look
+from monitor.storage.paths import as_path
+
+_MOST_SINGLE_STATS = 2
+"""For more objects than this, listing their folder takes fewer requests."""
+
 
 class FileStat(NamedTuple):
     """One file's size and times. It has no inode or device number, because those change on a remount."""
@@ -19,10 +26,12 @@ class FileStat(NamedTuple):
     size: int
     modified_ns: int
     changed_ns: int
+    etag: str = ""
+    """Only an object has one. Its times are whole seconds, which would not show every overwrite."""
 
     def has_same_bytes(self, other: "FileStat") -> bool:
         """Whether size and modification time are equal, as they are after a chmod or a new hard link."""
-        return (self.size, self.modified_ns) == (other.size, other.modified_ns)
+        return (self.size, self.modified_ns, self.etag) == (other.size, other.modified_ns, other.etag)
 
 
 class Presence(Enum):
@@ -40,7 +49,7 @@ class Presence(Enum):
 
 
 def file_stat(name: str, status: os.stat_result) -> FileStat:
-    return FileStat(name, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    return FileStat(name, status.st_size, status.st_mtime_ns, status.st_ctime_ns, getattr(status, "etag", ""))
 
 
 @dataclass(frozen=True)
@@ -54,14 +63,14 @@ class FileSet:
 
     @cached_property
     def signature(self) -> str:
-        """A stored digest in two halves: of names, sizes and modification times, then of the change times."""
-        contents = [(item.name, item.size, item.modified_ns) for item in self.stats]
+        """A stored digest in two halves: of names, sizes, modification times and ETags, then of the change times."""
+        contents = [(item.name, item.size, item.modified_ns, *_etag(item)) for item in self.stats]
         halves = contents, [item.changed_ns for item in self.stats]
         return "".join(xxh3_64_hexdigest(ascii(half).encode()) for half in halves)
 
     @property
     def entry_path(self) -> Path:
-        return Path(self.folder, self.entry)
+        return as_path(self.folder, self.entry)
 
     @property
     def size(self) -> int:
@@ -79,16 +88,19 @@ class FileSet:
         return [f"{self.folder}/{item.name}" for item in self.stats]
 
     def presence(self) -> Presence:
-        try:
-            now = stat_files(self.folder, (item.name for item in self.stats))
-        except OSError:
-            return Presence.CHANGED if any(map(os.path.exists, self.file_paths())) else Presence.GONE
+        """Raises BucketUnavailable: a bucket that is away says nothing of its files."""
+        with one_look(by_listing=len(self.stats) > _MOST_SINGLE_STATS):
+            try:
+                now = stat_files(self.folder, (item.name for item in self.stats))
+            except OSError:
+                paths = map(as_path, self.file_paths())
+                return Presence.CHANGED if any(storage_of(path).exists(path) for path in paths) else Presence.GONE
         if now == self.stats:
             return Presence.SAME
         return Presence.TOUCHED if all(map(FileStat.has_same_bytes, now, self.stats)) else Presence.CHANGED
 
     def to_json(self) -> str:
-        files = [[item.name, item.size, item.modified_ns, item.changed_ns] for item in self.stats]
+        files = [[item.name, item.size, item.modified_ns, item.changed_ns, *_etag(item)] for item in self.stats]
         stored = {"version": 2, "path": self.path, "folder": self.folder, "entry": self.entry, "files": files}
         return json.dumps(stored, separators=(",", ":"))
 
@@ -97,12 +109,21 @@ class FileSet:
         stored = json.loads(text)
         if isinstance(stored, list):  # version 1
             stored = dict(zip(("path", "folder", "entry", "files"), stored, strict=True))
-        stats = (FileStat(name, size, modified, changed) for name, size, modified, changed in stored["files"])
+        stats = (
+            FileStat(name, size, modified, changed, *etag) for name, size, modified, changed, *etag in stored["files"]
+        )
         return FileSet(stored["path"], stored["folder"], stored["entry"], tuple(stats))
 
 
+def _etag(item: FileStat) -> tuple[str, ...]:
+    """The stored forms of local files have no place for one."""
+    return (item.etag,) if item.etag else ()
+
+
 def stat_files(folder: str, names: Iterable[str]) -> tuple[FileStat, ...]:
-    return tuple(file_stat(name, Path(folder, name).stat()) for name in names)
+    wanted = list(names)
+    with one_look(by_listing=len(wanted) > _MOST_SINGLE_STATS):
+        return tuple(file_stat(name, as_path(folder, name).stat()) for name in wanted)
 
 
 def same_but_for_mode(signature: str | None, other: str) -> bool:

@@ -3,16 +3,21 @@
 Names decide wherever they can. Only an index, and one file of each series whose name is ambiguous, are looked into.
 """
 
+import errno
 import os
 import re
 import stat
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
+from monitor.storage.paths import as_path
+from monitor.storage.backends import Entry, storage_of
+from monitor.storage.buckets.view import one_look
+from monitor.errors import AccessDenied
 from monitor.diff.names import matches
 from monitor.formats import layout
 from monitor.formats.claims import Claim, Folder, Memory
@@ -84,16 +89,19 @@ class Scanner:
         self._places, self._older_places = {}, self._places
         self._memory.age()
 
-    def walk(self, start: Parts = ()) -> Iterator[Listing]:
-        """List a folder and all below it. A start inside a checkpoint's tree moves up to the top of that tree."""
+    def walk(self, start: Parts = (), known: Callable[[Parts], Listing | None] = lambda _: None) -> Iterator[Listing]:
+        """List a folder and all below it, but for the folders of which `known` has a listing that will do.
+
+        A start inside a checkpoint's tree moves up to the top of that tree. Raises BucketUnavailable.
+        """
         pending, visited = [self._top_of(start)], set()
         while pending:
             folder = pending.pop()
             if self._grouping.follow_links:
-                if (real := os.path.realpath(self.path_of(folder))) in visited:
+                if (real := storage_of(self.root).real_path(as_path(self.path_of(folder)))) in visited:
                     continue
                 visited.add(real)
-            listing = self._list(folder)
+            listing = known(folder) or self._list(folder)
             pending.extend(sorted(listing.subfolders, reverse=True))
             yield listing
 
@@ -109,24 +117,33 @@ class Scanner:
 
     def _top_of(self, folder: Parts) -> Parts:
         inner = (
-            depth for depth in range(len(folder)) if layout.is_inner_folder(Path(self.path_of(folder[: depth + 1])))
+            depth for depth in range(len(folder)) if layout.is_inner_folder(as_path(self.path_of(folder[: depth + 1])))
         )
         return folder[: next(inner, None)]
 
     def _list(self, folder: Parts) -> Listing:
+        path = as_path(self.path_of(folder))
+        with one_look(by_listing=True):
+            try:
+                items = storage_of(path).list_folder(path)
+            except OSError as error:
+                return Listing(folder, error=error)
+            except AccessDenied:
+                if not folder:
+                    raise
+                return Listing(folder, error=OSError(errno.EACCES, "Access denied"))
+            return self._sort_out(folder, path, items)
+
+    def _sort_out(self, folder: Parts, path: Path, items: Sequence[Entry]) -> Listing:
         listing, stats = Listing(folder), {}
-        try:
-            with os.scandir(self.path_of(folder)) as items:
-                for item in items:
-                    found = self._examine(item, listing)
-                    if isinstance(found, str):
-                        listing.skipped[item.name] = found
-                    elif found:
-                        stats[item.name] = found
-        except OSError as error:
-            return Listing(folder, error=error)
+        for item in items:
+            found = self._examine(item, listing)
+            if isinstance(found, str):
+                listing.skipped[item.name] = found
+            elif found:
+                stats[item.name] = found
         modified = {name: item.modified_ns for name, item in stats.items()}
-        view = Folder(Path(self.path_of(folder)), modified, [parts[-1] for parts in listing.subfolders], self._memory)
+        view = Folder(path, modified, [parts[-1] for parts in listing.subfolders], self._memory)
         claims, skipped = layout.arrange(view)
         listing.subfolders = [(*folder, name) for name in view.subfolders]
         for name, reason in skipped.items():
@@ -171,7 +188,7 @@ class Scanner:
         """What a file of this name would have been, had we seen it before it went."""
         if not self.enters(folder) or self._top_of(folder) != folder:
             return None
-        view = Folder(Path(self.path_of(folder)), {name: 0}, memory=self._memory)
+        view = Folder(as_path(self.path_of(folder)), {name: 0}, memory=self._memory)
         claims = [claim for claim in layout.arrange(view)[0] if not claim.unread]
         if not claims or self._not_weights(folder, view, claims):
             return None
@@ -188,7 +205,7 @@ class Scanner:
             return True
         return os.path.lexists(version.entry_path)
 
-    def _examine(self, item: os.DirEntry[str], listing: Listing) -> FileStat | str | None:
+    def _examine(self, item: Entry, listing: Listing) -> FileStat | str | None:
         """A file's size and times, a reason to skip it, or None for a folder to enter."""
         try:
             is_link, is_folder = item.is_symlink(), item.is_dir()

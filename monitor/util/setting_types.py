@@ -7,6 +7,8 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationInfo, field_validator
 
+_SCHEME = re.compile(r"[a-z][a-z\d+.-]+://", re.IGNORECASE)
+
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
@@ -29,14 +31,16 @@ def anchored(path: Path, info: ValidationInfo) -> Path:
     return Path(os.path.abspath(Path(folder, os.path.expanduser(path))))  # noqa: PTH100, PTH111
 
 
-def _not_blank(value: object) -> object:
-    if isinstance(value, str) and not value.strip():
-        raise ValueError("it is empty")
+def _local(value: object) -> object:
+    if isinstance(value, str) and (scheme := _SCHEME.match(value)):
+        raise ValueError(f"give a local path; {scheme[0]} is not supported here")
     return value
 
 
-def _location(text: str, info: ValidationInfo) -> str:
-    return text if text.startswith("hf://") else str(anchored(Path(text), info))
+def not_blank(value: object) -> object:
+    if isinstance(value, str) and not value.strip():
+        raise ValueError("it is empty")
+    return value
 
 
 def _one_or_many(value: object) -> object:
@@ -51,7 +55,6 @@ def _usable_rule(rule: tuple[str, str]) -> tuple[str, str]:
     return rule
 
 
-ConfigPath = Annotated[Path, BeforeValidator(_not_blank), AfterValidator(anchored)]
-ConfigLocation = Annotated[str, BeforeValidator(_not_blank), AfterValidator(_location)]
+ConfigPath = Annotated[Path, BeforeValidator(not_blank), BeforeValidator(_local), AfterValidator(anchored)]
 Strings = Annotated[tuple[str, ...], BeforeValidator(_one_or_many)]
 RemapRules = tuple[Annotated[tuple[str, str], AfterValidator(_usable_rule)], ...]

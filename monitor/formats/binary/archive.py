@@ -52,6 +52,12 @@ class Archive:
             raise Unsupported(path, f"{name} is compressed with a method other than deflate", "zip it with deflate")
         return stored.part(0, member.size)
 
+    def preload_headers(self) -> None:
+        """Have the members' own headers fetched side by side, where each would otherwise cost a request's wait."""
+        if self.whole.within is None:
+            offsets = (self.whole.offset + member.header_offset for member in self.members.values())
+            self.files.preload(self.whole.path, offsets, _LOCAL.size)
+
     def structure(self, name: str) -> Region:
         """A member that has to be gone through just to open the checkpoint."""
         if self.members[name].method != _STORED:

@@ -74,7 +74,8 @@ class Region(NamedTuple):
 
 
 def whole(path: Path) -> Region:
-    return Region(str(path), 0, filesystem.size_of(path))
+    name, size = filesystem.pin(path)
+    return Region(name, 0, size)
 
 
 class Inflate:

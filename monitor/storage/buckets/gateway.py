@@ -28,9 +28,8 @@ class Gateway(ThreadingHTTPServer):
 
     def __init__(self, folder: str, objects: Iterable[PinnedUrl]) -> None:
         super().__init__((_HOST, 0), _Handler)
-        root = f"/{secrets.token_hex(16)}"
-        self.address = f"http://{_HOST}:{self.server_port}{root}/"
-        self.objects = {root + url.removeprefix(folder): url for url in objects}
+        self.address, self.root = f"http://{_HOST}:{self.server_port}", f"/{secrets.token_hex(16)}/"
+        self.objects = {self.root + url.removeprefix(f"{folder}/"): url for url in objects}
         self.error: UserError | None = None
         """Why a read failed. The client learns only that it did."""
         exempt = os.environ.get("no_proxy", os.environ.get("NO_PROXY", ""))  # noqa: SIM112

@@ -78,7 +78,7 @@ class RangeReader:
         self._pace = pace
         self._objects: dict[tuple[str, str], _Object] = {}
         self._kept: deque[_Block] = deque()
-        """The newest first."""
+        """The most recently used first."""
 
     def expect(self, url: PinnedUrl, ranges: Iterable[Range]) -> None:
         """These ranges will be read, in this order."""
@@ -119,8 +119,10 @@ class RangeReader:
         return self._objects[key]
 
     def _block_at(self, target: _Object, offset: int, size: int) -> _Block:
-        for block in self._kept:
+        for place, block in enumerate(self._kept):
             if block.owner is target and block.start <= offset < block.start + len(block.content):
+                del self._kept[place]
+                self._kept.appendleft(block)
                 return block
         start, future = self._announced(target, offset) or self._unannounced(target, offset, size)
         while not wait([future], timeout=1).done:
