@@ -1,7 +1,6 @@
 """`ckptmon discover`."""
 
 from collections import defaultdict
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -14,7 +13,7 @@ _SHOWN = 12
 
 
 def discover(
-    path: Annotated[Path, typer.Argument(help="The folder that `run` would watch.")],
+    path: Annotated[str, typer.Argument(help="The folder that `run` would watch.")],
     config: options.Config = None,
     everything: Annotated[bool, typer.Option("--all", help="List every checkpoint and every skipped file.")] = False,
     as_json: options.Json = False,

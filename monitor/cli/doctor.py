@@ -19,7 +19,7 @@ _FailOn = Annotated[
 
 
 def doctor(
-    path: Annotated[str, typer.Argument(help="A folder with checkpoints.", show_default=False)],
+    path: Annotated[str, typer.Argument(help="A folder with checkpoints, or its URL.", show_default=False)],
     fail_on: _FailOn = reporting.Severity.WARNING,
     as_json: options.Json = False,
     config: options.Config = None,
@@ -27,14 +27,12 @@ def doctor(
     scheduler: options.Scheduler = None,
 ) -> None:
     """Judge the runs under a folder once, and say what went wrong. It keeps no state."""
-    from pathlib import Path
-
     from monitor.config.loading import load
     from monitor.daemon.diagnosis import diagnose
     from monitor.reports.findings import SEVERITIES
     from monitor.reports.records import as_json as json_of
 
-    settings = load(config, {"threads": threads, "scheduler": scheduler}, [Path(path)])
+    settings = load(config, {"threads": threads, "scheduler": scheduler}, [path])
     with progress_bar("Reading checkpoints") as progress:
         diagnosis = diagnose(settings, progress)
     if as_json:

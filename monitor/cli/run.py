@@ -1,6 +1,5 @@
 """`ckptmon run`."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -11,7 +10,10 @@ from monitor.cli.output import progress_bar
 
 def run(
     # Not Path: the parser would stat each, and a mount that hangs would stop the start.
-    paths: Annotated[list[str] | None, typer.Argument(help="Folders to watch.", show_default=False)] = None,
+    paths: Annotated[
+        list[str] | None,
+        typer.Argument(help="Folders to watch: paths, or s3://, gs:// or az:// URLs.", show_default=False),
+    ] = None,
     config: options.Config = None,
     db: options.Db = None,
     state_dir: options.StateDir = None,
@@ -49,7 +51,7 @@ def run(
         "scheduler": scheduler,
         "log_format": log_format,
     }
-    settings = load(config, flags, [Path(path) for path in paths or ()])
+    settings = load(config, flags, paths or ())
     with progress_bar("Taking in checkpoints") as progress:
         daemon.run(settings, once, progress)
     exit_past_hung_threads()

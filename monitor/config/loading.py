@@ -13,6 +13,7 @@ from pydantic_settings import BaseSettings, EnvSettingsSource
 
 from monitor.config.settings import Folder, FolderSettings, Settings
 from monitor.errors import UserError
+from monitor.storage.paths import in_bucket
 
 
 class ConfigError(UserError):
@@ -20,7 +21,9 @@ class ConfigError(UserError):
         return list(self.args)
 
 
-def load(file: Path | None = None, flags: Mapping[str, Any] | None = None, paths: Sequence[Path] = ()) -> Settings:
+def load(
+    file: Path | None = None, flags: Mapping[str, Any] | None = None, paths: Sequence[str | Path] = ()
+) -> Settings:
     """Each layer is checked alone, so that a fault is reported once, with its origin, and all faults at once."""
     given = {key: value for key, value in (flags or {}).items() if value is not None}
     if paths:
@@ -50,6 +53,8 @@ def _combined(file: dict[str, Any], environment: dict[str, Any], flags: dict[str
     over = _merged(environment, flags)
     for_all, over_all = ({k: v for k, v in top.items() if k in FolderSettings.model_fields} for top in (file, over))
     watch = [_merged(_merged(for_all, folder), over_all) for folder in folders]
+    if _merged(file, over).get("scheduler"):  # the workers read a bucket themselves
+        watch = [{"snapshot": "none"} | folder if in_bucket(folder["path"]) else folder for folder in watch]
     settings = Settings.model_validate(_merged(file, over) | {"watch": watch})
     if faults := _clashes(settings.watch):
         raise ConfigError(*faults)

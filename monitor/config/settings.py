@@ -14,6 +14,8 @@ from monitor.gates.settings import CheckSettings, ProbeSettings, VerifySettings
 from monitor.naming.settings import FederationLayout, Grouping
 from monitor.rules.federation.rule_settings import FederationRuleSettings
 from monitor.rules.settings import Rules, Severity
+from monitor.storage.paths import in_bucket
+from monitor.storage.settings import ConfigFolder
 from monitor.store import address
 from monitor.util.setting_types import ConfigPath, RemapRules, Section, Strings, anchored
 
@@ -138,11 +140,18 @@ class FolderSettings(Grouping):
 
 
 class Folder(FolderSettings):
-    path: ConfigPath = Field(description="The folder to watch.")
+    path: ConfigFolder = Field(description="The folder to watch: a path, or an s3://, gs:// or az:// URL.")
     name: Label | None = Field(None, description="What its streams' names start with. By default the folder's name.")
 
+    @property
+    def upload_seconds(self) -> float:
+        """How long to wait for a checkpoint's missing part. In a bucket, an upload under way cannot be seen."""
+        is_patient = in_bucket(self.path) and "corrupt_after_seconds" not in self.model_fields_set
+        return self.open_write_seconds if is_patient else self.corrupt_after_seconds
+
     def read_options(self, confined: bool = True) -> ReadOptions:
-        within = Path(os.path.realpath(self.path)) if confined and not self.follow_links else None
+        has_links = not in_bucket(self.path)
+        within = Path(os.path.realpath(self.path)) if confined and has_links and not self.follow_links else None
         return ReadOptions(**self.tensors.model_dump(exclude={"frozen", "trainable"}), links_within=within)
 
 

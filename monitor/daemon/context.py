@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
 from monitor.config.settings import Folder, Settings
 from monitor.daemon.history import HistoryKeeper
@@ -11,6 +10,7 @@ from monitor.daemon.reading import Target
 from monitor.daemon.snapshots.store import SnapshotStore
 from monitor.diff.compare import ExecutionOptions
 from monitor.naming.file_set import FileSet
+from monitor.storage.paths import as_path
 from monitor.store.database import Database
 from monitor.store.rows import CheckpointRow
 
@@ -36,7 +36,7 @@ class Context:
 
     def folder_of(self, name: str, path: str) -> Folder:
         """A watched folder's settings. One that is no longer watched, at this path, has the defaults."""
-        return self.folders.get(name) or Folder(path=Path(path))
+        return self.folders.get(name) or Folder(path=as_path(path))
 
     def target_of(self, folder: Folder, row: CheckpointRow) -> Target:
         """A recorded checkpoint, for a reader to open."""

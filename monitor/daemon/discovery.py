@@ -9,6 +9,7 @@ from monitor.daemon.state import default_name
 from monitor.errors import CheckpointError, NotWeights, UserError
 from monitor.naming.scan import Listing, Scanner
 from monitor.naming.streams import AliasRank
+from monitor.storage.paths import as_path
 from monitor.util.text import counted
 
 
@@ -24,7 +25,7 @@ def survey_folder(folder: Folder, state_folder: Path) -> dict[str, list[dict[str
     for candidate in sorted(
         (c for item in listings for c in item.candidates), key=lambda c: (c.position.stream, c.order)
     ):
-        place, path = candidate.position, str(Path(candidate.files.path).relative_to(folder.path))
+        place, path = candidate.position, str(as_path(candidate.files.path).relative_to(folder.path))
         row: dict[str, Any] = {"path": path, "step": place.step, "format": None, "note": None}
         try:
             checkpoint = Target(candidate.files, folder.read_options()).open()
@@ -57,5 +58,5 @@ def _unread_runs(listings: list[Listing], root: Path) -> list[dict[str, Any]]:
     runs: dict[tuple[str, str], dict[str, Any]] = {}
     for found in (found for listing in listings for found in listing.unread):
         run: dict[str, Any] = {"stream": found.stream, "format": found.format, "remedy": found.remedy, "paths": []}
-        runs.setdefault((found.stream, found.format), run)["paths"].append(str(Path(found.path).relative_to(root)))
+        runs.setdefault((found.stream, found.format), run)["paths"].append(str(as_path(found.path).relative_to(root)))
     return [runs[key] for key in sorted(runs)]

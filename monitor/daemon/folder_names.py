@@ -2,12 +2,12 @@
 
 import logging
 from collections.abc import Mapping
-from pathlib import Path
 
 from sqlalchemy import Connection
 
 from monitor.config.settings import Folder
 from monitor.daemon.state import StateFolder, default_name
+from monitor.storage.paths import as_path
 from monitor.store import folders as claims
 from monitor.util import logs
 from monitor.util.text import printable
@@ -40,6 +40,6 @@ def claim_names(connection: Connection, site: str, folders: Mapping[str, Folder]
 def _claim(connection: Connection, site: str, name: str, path: str, was_ours: bool) -> bool:
     if not (was_ours or claims.is_claimed(connection, site, name)):
         recorded = claims.recorded_path(connection, site, name)
-        if recorded and not Path(recorded).is_relative_to(path):
+        if recorded and not as_path(recorded).is_relative_to(path):
             return False
     return claims.claim(connection, site, name, path) == path

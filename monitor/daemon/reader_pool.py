@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 
 from monitor.errors import OutOfResources, UserError, raise_if_out_of_resources
 from monitor.util.gc import collect_seldom, release_freed_memory
+from monitor.storage.buckets import traffic
 
 _Request = TypeVar("_Request")
 _Result = TypeVar("_Result")
@@ -53,7 +54,7 @@ class _Reader:
         self._started = False
 
     def call(self, task: _Task[Any, Any], request: object, timeout: float, total: float | None) -> Any:
-        """Returns the task's result and its error, one of which is None."""
+        """Returns the task's result and its error, one of which is None, and what it asked of buckets."""
         self._wait_for_start()
         deadline = time.monotonic() + (total or float("inf"))
         try:
@@ -112,7 +113,8 @@ class ReaderPool:
         reader = self._take()
         try:
             result: _Result
-            result, error = reader.call(task, request, timeout, total)
+            result, error, requests = reader.call(task, request, timeout, total)
+            traffic.add(requests)
         except ReaderFailed:
             self._require_open()  # a reader that we ended says nothing about its file
             raise

@@ -10,12 +10,13 @@ from monitor.daemon.client_deltas import compare_as_saved
 from monitor.diff.compare import Comparison, ExecutionOptions, Progress, compare
 from monitor.diff.sketch import SketchSpec
 from monitor.diff.tensor import Tensor
-from monitor.errors import Changed, CheckpointError, Missing, from_os_error
+from monitor.errors import BucketUnavailable, Changed, CheckpointError, Missing, from_os_error
 from monitor.formats.checkpoint import Checkpoint, ReadOptions
 from monitor.formats.opening import read_checkpoint
 from monitor.formats.replicas import ReplicaReport, compare_replicas
 from monitor.naming.file_set import FileSet, FileStat, Presence, stat_files
 from monitor.storage.files import Pace
+from monitor.storage.paths import as_path
 
 _LARGEST_STEP = 1 << 62
 
@@ -36,7 +37,7 @@ class Target:
 
     @property
     def folder(self) -> Path:
-        return self.snapshot or Path(self.files.folder)
+        return self.snapshot or as_path(self.files.folder)
 
     @property
     def entry(self) -> Path:
@@ -134,6 +135,13 @@ def diff(request: DiffRequest, progress: Progress) -> DiffResult:
     return _compare(request, new, None, None, progress)
 
 
+def _is_deleted(base: Target) -> bool:
+    try:
+        return not base.files.presence().has_same_bytes
+    except BucketUnavailable:
+        return False
+
+
 def _compare(
     request: DiffRequest, new: Checkpoint, old: Checkpoint | None, base_index: int | None, progress: Progress
 ) -> DiffResult:
@@ -168,6 +176,6 @@ def _compare(
         is_final_rewrite=new.is_final_rewrite,
         fully_hashed=all(new.tensors[name].source is not None for name in unread if name in new.tensors),
         delta_vote=vote,
-        trainer_deletes=any(not base.files.presence().has_same_bytes for base in request.bases),
+        trainer_deletes=any(map(_is_deleted, request.bases)),
         replicas=replicas,
     )

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 
 from monitor.config.settings import Folder
 from monitor.daemon.context import Context
 from monitor.daemon.job import Failure, Job
 from monitor.daemon.snapshots.store import SnapshotStore
+from monitor.storage.paths import as_path
 from monitor.store import checkpoints
 from monitor.store.states import Status
 from monitor.util.text import printable
@@ -28,7 +28,7 @@ def pending_jobs(snapshots: SnapshotStore, folders: Mapping[str, Folder]) -> lis
         if manifest.recorded:
             continue
         if job.folder not in folders:
-            names = (name for name, folder in folders.items() if Path(job.files.path).is_relative_to(folder.path))
+            names = (name for name, folder in folders.items() if as_path(job.files.path).is_relative_to(folder.path))
             if name := next(names, None):
                 snapshots.replace_job(token, job := job.renamed(name))
             else:

@@ -1,6 +1,6 @@
 """Many small tensors as one piece of work: read into one buffer a side, and measured by one call."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ from monitor.diff import weight_sketch
 from monitor.diff.columns import Locations
 from monitor.diff.measure import Method, buffers, measure_segments
 from monitor.diff.tensor import Array, paths_of
-from monitor.storage.files import Files
+from monitor.storage.files import Files, Range
 
 SMALL = 1 << 14
 """Tensors of up to this many elements are batched. For them, a call from Python costs more than the arithmetic."""
@@ -35,11 +35,19 @@ class Side(NamedTuple):
         edges = pairwise(np.append(bounds[firsts], bounds[-1]).tolist())
         places = zip(firsts.tolist(), where.path[firsts].tolist(), where.offset[firsts].tolist(), edges, strict=True)
         octets, width = out.view(np.uint8).data, self.dtype.itemsize
+        for number, name in enumerate(where.paths):
+            files.expect(name, self._ranges_in(number, ends))
         for row, path, offset, (start, stop) in places:
             if path < 0:
                 where.sources[row].read(files, 0, out[start:stop])
             else:
                 files.read_into(where.paths[path], offset, octets[start * width : stop * width])
+
+    def _ranges_in(self, path: int, ends: Array) -> Iterator[Range]:
+        """Computed only if somebody iterates, which is not done for a local file."""
+        rows = np.flatnonzero(self.locations.path == path)
+        starts = self.locations.offset[rows]
+        yield from zip(starts.tolist(), (starts + np.diff(ends)[rows]).tolist(), strict=True)
 
 
 @dataclass(frozen=True, slots=True, eq=False)

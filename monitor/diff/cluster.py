@@ -1,4 +1,4 @@
-"""Running the engine's pieces on Dask. Workers read from shared storage, and only statistics come back."""
+"""Running the engine's pieces on Dask. Workers read from shared storage or a bucket, and only statistics come back."""
 
 import asyncio
 import logging
@@ -22,8 +22,17 @@ from xxhash import xxh3_64
 
 from monitor.diff.execution import Executor, Work, WorkResult, run_piece
 from monitor.diff.tensor import paths_of
-from monitor.errors import Changed, CheckpointError, ServiceUnavailable, UserError, from_os_error, install_hint
+from monitor.errors import (
+    BucketUnavailable,
+    Changed,
+    CheckpointError,
+    ServiceUnavailable,
+    UserError,
+    from_os_error,
+    install_hint,
+)
 from monitor.storage.files import Pace, open_regular
+from monitor.storage.paths import PinnedUrl
 
 _MOST_PIECES = 32
 """In one task. Dask spends about as long on a task as a thread does on a piece."""
@@ -113,6 +122,8 @@ def _run_task(code_digest: str, pieces: bytes, identities: Mapping[str, tuple[in
         return f"{worker} {problem}; {_SHARE}", False
     try:
         results = [run_piece(piece) for piece in pickle.loads(pieces)]
+    except BucketUnavailable as error:
+        return f"{worker} cannot read the bucket: {str(error).rstrip('.')}", False
     except CheckpointError as error:
         return f"{worker} cannot read what can be read here: {str(error).rstrip('.')}", True
     if problem := _mismatch(identities):
@@ -204,6 +215,7 @@ class Cluster:
         paths = paths_of(batch)
         if paths is None:
             return None  # weights do not cross the network, not even the few that came with a file's structure
+        paths = [path for path in paths if not isinstance(path, PinnedUrl)]  # an object's reads carry its ETag
         identities.update({path: _identity(path) for path in paths if path not in identities})
         task = _Task(pickle.dumps(list(batch)), {path: tuple(identities[path]) for path in paths})
         try:

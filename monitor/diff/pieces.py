@@ -1,5 +1,6 @@
 """Large tensors as independent, picklable pieces of work, and the running of one."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -13,7 +14,8 @@ from monitor.diff.measure import Method, buffers, kernel, measure
 from monitor.diff.sketch import SKETCH_SIZE, sketch_chunk
 from monitor.diff.sums import Sums, merge
 from monitor.diff.tensor import CHUNK, Array, Contiguous, Source, paths_of
-from monitor.storage.files import Files
+from monitor.storage.files import Files, Range
+from monitor.storage.paths import PinnedUrl
 
 PIECE = 16 * CHUNK
 SPAN_COST = 4096
@@ -76,6 +78,8 @@ class Piece:
             np.zeros(SKETCH_SIZE if any(span.sketched for span in self.spans) else 0),
             np.zeros(weight_sketch.WEIGHT_SKETCH_SIZE if any(span.weight_key >= 0 for span in self.spans) else 0),
         )
+        if any(isinstance(path, PinnedUrl) for path in self.paths() or ()):
+            _announce(files, self.spans)
         for span in self.spans:
             _run_span(files, span, self.method, result)
         return result
@@ -100,6 +104,22 @@ def _split(whole: Span) -> list[Span]:
     if whole.stop <= PIECE or whole.new.sequential or (whole.old is not None and whole.old.sequential):
         return [whole] if whole.stop else []
     return [whole._replace(start=at, stop=min(at + PIECE, whole.stop)) for at in range(0, whole.stop, PIECE)]
+
+
+def _announce(files: Files, spans: Iterable[Span]) -> None:
+    """Say which ranges of objects the spans will read, so that they are fetched ahead."""
+    ranges: defaultdict[tuple[str, str], list[Range]] = defaultdict(list)
+    for span in spans:
+        for source in filter(None, (span.new, span.old)):
+            at = span.start
+            while at < span.stop and (run := _locate(files, source, at, span.stop)):
+                first, count = run
+                if not isinstance(first.path, PinnedUrl):
+                    break
+                ranges[first.path, first.path.etag].append((first.offset, first.offset + count * first.dtype.itemsize))
+                at += count
+    for (path, _), wanted in ranges.items():
+        files.expect(path, wanted)
 
 
 def _run_span(files: Files, span: Span, method: Method, result: PieceResult) -> None:
@@ -174,7 +194,15 @@ def _measure_in_files(files: Files, span: Span, start: int, stop: int, method: M
 
 def _place(files: Files, source: Source, start: int, stop: int) -> tuple[int, int] | None:
     """The descriptor and offset of the elements from `start` to `stop`, if they lie one after another in one file."""
+    run = _locate(files, source, start, stop)
+    if run is None or run[1] < stop - start or isinstance(run[0].path, PinnedUrl):
+        return None
+    return files.descriptor(run[0].path), run[0].offset
+
+
+def _locate(files: Files, source: Source, start: int, stop: int) -> tuple[Contiguous, int] | None:
+    """Where the element `start` lies, and how many of those up to `stop` follow it there."""
     if isinstance(source, Contiguous):
-        return files.descriptor(source.path), source.offset + start * source.dtype.itemsize
+        return Contiguous(source.path, source.offset + start * source.dtype.itemsize, source.dtype), stop - start
     run: tuple[Contiguous, int] | None = source.locate(files, start) if hasattr(source, "locate") else None
-    return (files.descriptor(run[0].path), run[0].offset) if run and run[1] >= stop - start else None
+    return run and (run[0], min(run[1], stop - start))

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from monitor.storage.paths import as_path
 from monitor.diff.roles import Role
 from monitor.diff.tensor import Array, Contiguous, Source, Tensor
 from monitor.errors import Corrupt, Unsupported
@@ -34,6 +33,7 @@ from monitor.formats.torch.tree import fields_of
 from monitor.formats.torch.unpickle import Instance
 from monitor.formats.torch.weights import Weights, find_weights
 from monitor.storage.files import Files
+from monitor.storage.paths import as_path
 
 INDEX = ".metadata"
 FLAT_OPTIMIZER_KEY = re.compile(r"(?:chained_\d+\.)*(?:optimi[sz]ers?|optim)\.")

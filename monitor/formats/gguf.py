@@ -7,12 +7,10 @@ import struct
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import cache
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from monitor.storage.paths import as_path
 from monitor.diff.tensor import Array, Source, Tensor, paths_of
 from monitor.errors import Corrupt, NotWeights, Unsupported, import_extra
 from monitor.formats import limits, sharded
@@ -23,6 +21,7 @@ from monitor.formats.claims import Claim, Folder
 from monitor.formats.metadata import stated_step
 from monitor.formats.registry import Format, OpenFile
 from monitor.storage.files import Files
+from monitor.storage.paths import as_path
 
 MAGIC = b"GGUF"
 

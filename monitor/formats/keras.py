@@ -8,12 +8,10 @@ import re
 from collections.abc import Collection, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from monitor.storage.paths import as_path
 from monitor.diff.roles import Role
 from monitor.diff.tensor import Array, Source, Tensor
 from monitor.errors import Corrupt, NotWeights, Unsupported, import_extra
@@ -25,6 +23,7 @@ from monitor.formats.binary.regions import OCTET, SAVE_AGAIN, Region, RegionFile
 from monitor.formats.checkpoint import Checkpoint, ReadOptions
 from monitor.formats.registry import Format, OpenFile
 from monitor.storage.files import Files
+from monitor.storage.paths import as_path
 
 _MAGIC = b"\x89HDF\r\n\x1a\n"
 

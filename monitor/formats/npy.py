@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib import format as npy_format
 
-from monitor.storage.paths import as_path
 from monitor.diff.tensor import Tensor
 from monitor.errors import Corrupt, Unsupported
 from monitor.formats import limits, metadata
@@ -24,6 +23,7 @@ from monitor.formats.binary.strided import Shape
 from monitor.formats.checkpoint import Checkpoint, ReadOptions
 from monitor.formats.registry import Format, OpenFile
 from monitor.storage.files import Files
+from monitor.storage.paths import as_path
 from monitor.util.text import counted
 
 MAGIC = b"\x93NUMPY"

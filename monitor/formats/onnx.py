@@ -8,12 +8,10 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from monitor.storage.paths import as_path
 from monitor.diff.tensor import Source, Tensor
 from monitor.errors import Corrupt, Unsupported, import_extra
 from monitor.formats import limits
@@ -25,6 +23,7 @@ from monitor.formats.checkpoint import Checkpoint, ReadOptions, member
 from monitor.formats.claims import Claim, Folder
 from monitor.formats.metadata import stated_step
 from monitor.formats.registry import Format, OpenFile
+from monitor.storage.paths import as_path
 
 # ir_version, then the tag of another of the model's fields.
 _START = re.compile(rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a\x42\x72]")

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from monitor.storage.buckets.view import one_look
 from monitor.errors import CheckpointError, Corrupt, ServiceUnavailable, Unsupported, from_os_error
 from monitor.formats import filesystem, layout, limits, unrecognized
 from monitor.formats.binary.regions import SAVE_AGAIN
@@ -15,6 +14,7 @@ from monitor.formats.claims import Claim, Folder
 from monitor.formats.metadata import plain
 from monitor.formats.registry import OpenFile, all_formats
 from monitor.formats.selection import is_wanted, remapped, select
+from monitor.storage.buckets.view import one_look
 from monitor.storage.files import Files
 from monitor.util.text import some_of
 

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from monitor.storage.paths import PinnedUrl, in_bucket
 from monitor.diff.tensor import CHUNK, Array, Tensor
 from monitor.errors import Corrupt, NotWeights, Unsupported, import_extra
 from monitor.formats import filesystem, limits, pytorch
@@ -23,6 +22,7 @@ from monitor.formats.claims import Claim, Folder
 from monitor.formats.registry import Format
 from monitor.formats.torch.tree import fields_of
 from monitor.storage.files import Files
+from monitor.storage.paths import PinnedUrl, in_bucket
 
 if TYPE_CHECKING:
     from monitor.storage.buckets.gateway import Gateway

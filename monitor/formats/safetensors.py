@@ -2,11 +2,9 @@
 
 import math
 import re
-from pathlib import Path
 
 import numpy as np
 
-from monitor.storage.paths import as_path
 from monitor.diff.columns import Layout, Locations, TensorColumns
 from monitor.diff.tensor import Contiguous
 from monitor.errors import Corrupt
@@ -18,6 +16,7 @@ from monitor.formats.checkpoint import Checkpoint, ReadOptions
 from monitor.formats.metadata import stated_step
 from monitor.formats.registry import Format
 from monitor.storage.files import Files
+from monitor.storage.paths import as_path
 
 _WHOLE_BYTES = {
     "BOOL": "bool",

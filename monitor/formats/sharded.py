@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from monitor.storage.paths import as_path
 from monitor.diff.columns import TensorColumns
 from monitor.errors import CheckpointError, Corrupt, NotWeights
 from monitor.formats import limits
@@ -13,6 +12,7 @@ from monitor.formats.binary.regions import Region
 from monitor.formats.checkpoint import Checkpoint, ReadOptions, member
 from monitor.formats.metadata import plain
 from monitor.storage.files import Files
+from monitor.storage.paths import as_path
 
 _REMEDY = "save or copy the whole checkpoint again"
 

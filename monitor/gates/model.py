@@ -1,15 +1,16 @@
 """The tensors that a model wants: from a checkpoint of it, or from what `ckptmon inspect --json` printed."""
 
 import json
-import os
 from collections.abc import Mapping
 from pathlib import Path
 
 from monitor.api import open_location
 from monitor.diff.tensor import Tensor
-from monitor.errors import Corrupt, Unsupported, from_os_error
+from monitor.errors import Corrupt, Unsupported
 from monitor.formats import hub, layout, limits
-from monitor.formats.filesystem import open_file
+from monitor.formats.binary.regions import whole
+from monitor.storage.files import Files
+from monitor.storage.paths import parse_location
 
 _REMEDY = "write it with `ckptmon inspect MODEL --json > model.json`"
 
@@ -17,19 +18,18 @@ _REMEDY = "write it with `ckptmon inspect MODEL --json > model.json`"
 def read_model(location: str) -> Mapping[str, Tensor]:
     path = Path(location)
     described = path.suffix.lower() == ".json" and not layout.may_be_part(path.name) and not hub.is_address(location)
-    tensors = _read_description(path) if described else open_location(location).tensors
+    tensors = _read_description(parse_location(location)) if described else open_location(location).tensors
     if not tensors:
         raise Unsupported(location, "the model has no tensors", "give a checkpoint of the whole model")
     return tensors
 
 
 def _read_description(path: Path) -> dict[str, Tensor]:
+    region = whole(path)
+    limits.HEADER_BYTES.check(path, region.size)
     try:
-        with open_file(path) as file:
-            limits.HEADER_BYTES.check(path, os.fstat(file.fileno()).st_size)
-            content = json.load(file)
-    except OSError as error:
-        raise from_os_error(path, error) from error
+        with Files() as files:
+            content = json.loads(region.read(files, 0, region.size))
     except (ValueError, RecursionError) as error:
         raise Corrupt(path, f"it is not valid JSON ({error})", _REMEDY) from error
     entries = content.get("tensors") if isinstance(content, dict) else None

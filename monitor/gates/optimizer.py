@@ -13,7 +13,7 @@ import numpy as np
 from monitor.diff.compare import ExecutionOptions, Progress, compare
 from monitor.diff.roles import Role, infer_role
 from monitor.diff.tensor import is_integral
-from monitor.errors import CheckpointError, Corrupt, from_os_error
+from monitor.errors import Changed, CheckpointError, Corrupt, from_os_error
 from monitor.formats.checkpoint import ReadOptions
 from monitor.formats.opening import read_checkpoint
 from monitor.formats.optimizer_files import find_optimizer_files, missing_parts
@@ -22,11 +22,13 @@ from monitor.formats.parameter_names import ParameterNames
 from monitor.formats.trainer_state import TRAINER_STATE
 from monitor.rules.problem import MAX_TENSORS
 from monitor.rules.stream.optimizer import NonFiniteState, OptimizerReport, OptimizerStatus
+from monitor.storage.paths import in_bucket
 
 _WEIGHTS_ONLY = (".safetensors", ".index.json", ".gguf", ".onnx", ".npy", ".npz")
 """Whatever such a file holds is compared with the weights, so there is nothing more to find in it."""
 _TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
 _TRAINER_ARGUMENTS = "training_args.bin"
+_SCHEDULER = "scheduler.pt"
 _SAME_SAVE_SECONDS = 1.0
 _MOST_CANDIDATES = 8
 
@@ -54,7 +56,7 @@ def check_optimizer(
     try:
         if inside := _state_inside(entry, entry_options):
             return replace(measure(inside), path=str(saved_at))
-        if entry != saved_at and (copies := find_optimizer_files(entry)):
+        if entry != saved_at and not in_bucket(saved_at) and (copies := find_optimizer_files(entry)):
             report = _check_files(copies, entry, entry_options, measure, quiet_seconds=0)
             return replace(report, path=report.path and report.path.replace(str(entry.parent), str(saved_at.parent), 1))
         paths = find_optimizer_files(saved_at)
@@ -86,6 +88,8 @@ def _check_files(
         )
     try:
         report = measure([read_optimizer_state(path, options, has_weights=False) for path in paths])
+    except Changed as error:
+        return OptimizerReport(OptimizerStatus.PENDING, error.path, error.cause)
     except Corrupt as error:
         status = OptimizerStatus.CUT_SHORT if _has_rested(paths, quiet_seconds) else OptimizerStatus.PENDING
         report = OptimizerReport(status, error.path, error.cause)
@@ -114,11 +118,15 @@ def _still_to_come(weights: Path, paths: Sequence[Path], expected: bool) -> str 
     """Why the save may be unfinished, unless it has rested."""
     marker = weights.with_name(TRAINER_STATE)
     if marker.exists():
-        return None  # the Trainer writes it last
+        # The Trainer writes it last, but uploads come in any order, and the small files first.
+        is_awaited = in_bucket(weights) and not paths and (expected or weights.with_name(_SCHEDULER).exists())
+        return "it has not been uploaded yet" if is_awaited else None
     if _is_trainers(weights):
         return f"the Trainer has not written {TRAINER_STATE} yet"
     if not paths:
         return "it is not there yet" if expected else None
+    if in_bucket(weights) and any(map(str.isdigit, f"{weights.parent.name}{weights.name}")):
+        return None  # a step's objects are not overwritten, and their times are those of their uploads
     with suppress(FileNotFoundError):
         if min(path.stat().st_mtime for path in paths) < weights.stat().st_mtime - _SAME_SAVE_SECONDS:
             return "it is older than the weights, and may be about to be overwritten"
@@ -127,7 +135,7 @@ def _still_to_come(weights: Path, paths: Sequence[Path], expected: bool) -> str 
 
 def _stats(paths: Sequence[Path]) -> list[tuple[int, int]]:
     files = [file for path in paths for file in (path, *(sorted(path.iterdir()) if path.is_dir() else ()))]
-    return [(status.st_size, status.st_ctime_ns) for status in map(Path.stat, files)]
+    return [(status.st_size, status.st_ctime_ns) for status in (file.stat() for file in files)]
 
 
 def _has_rested(paths: Sequence[Path], seconds: float) -> bool:

@@ -8,7 +8,8 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import AfterValidator, Field, ValidationError
 
 from monitor.errors import UserError
-from monitor.util.setting_types import ConfigLocation, ConfigPath, RemapRules, Section, Strings
+from monitor.storage.settings import ConfigLocation
+from monitor.util.setting_types import ConfigPath, RemapRules, Section, Strings
 
 TOKENIZER_FILES = (
     "tokenizer*.json",
@@ -54,7 +55,7 @@ def _castable(name: str) -> str:
 
 
 class VerifySettings(Section):
-    reference: ConfigLocation = Field(description="The checkpoint whose values are right: a path or an hf:// address.")
+    reference: ConfigLocation = Field(description="The checkpoint whose values are right: a path or a URL.")
     threshold: float = Field(1e-5, ge=0, description="A tensor passes when its largest difference is below this.")
     strict_shapes: bool = Field(False, description="Fail a tensor of another shape, even with as many elements.")
     allow_partial: bool = Field(False, description="Pass although some of the reference's tensors are missing.")

@@ -14,11 +14,8 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
-from monitor.storage.paths import as_path
-from monitor.storage.backends import Entry, storage_of
-from monitor.storage.buckets.view import one_look
-from monitor.errors import AccessDenied
 from monitor.diff.names import matches
+from monitor.errors import AccessDenied
 from monitor.formats import layout
 from monitor.formats.claims import Claim, Folder, Memory
 from monitor.naming import patterns
@@ -26,6 +23,9 @@ from monitor.naming.doubts import not_weights
 from monitor.naming.file_set import FileSet, FileStat, file_stat
 from monitor.naming.settings import Grouping
 from monitor.naming.streams import StreamPosition, guess, is_temporary
+from monitor.storage.backends import Entry, storage_of
+from monitor.storage.buckets.view import one_look
+from monitor.storage.paths import as_path
 from monitor.util.text import printable
 
 _NEVER_RUNS = {"__pycache__", "node_modules", "site-packages", "wandb", "lost+found", "__MACOSX"}
@@ -111,9 +111,9 @@ class Scanner:
     def enters(self, folder: Parts) -> bool:
         return not any(self._folder_reason(folder[: depth + 1]) for depth in range(len(folder)))
 
-    def list_folder(self, folder: Parts) -> Listing:
+    def list_folder(self, folder: Parts, is_top: bool = False) -> Listing:
         """List one folder or, if it lies inside a checkpoint's tree, the top of that tree."""
-        return self._list(self._top_of(folder))
+        return self._list(folder if is_top else self._top_of(folder))
 
     def _top_of(self, folder: Parts) -> Parts:
         inner = (
@@ -201,9 +201,9 @@ class Scanner:
 
     def exists(self, version: FileSet) -> bool:
         """Whether anything is left of a checkpoint. An entry with `*` stands for any of a set's files."""
-        if "*" in version.entry and next(Path(version.folder).glob(version.entry.replace("[", "[[]")), None):
+        if "*" in version.entry and next(as_path(version.folder).glob(version.entry.replace("[", "[[]")), None):
             return True
-        return os.path.lexists(version.entry_path)
+        return storage_of(self.root).exists(version.entry_path) or version.entry_path.is_symlink()
 
     def _examine(self, item: Entry, listing: Listing) -> FileStat | str | None:
         """A file's size and times, a reason to skip it, or None for a folder to enter."""

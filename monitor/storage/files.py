@@ -1,14 +1,21 @@
-"""Reading by offset. Files are never mapped, locked or left open."""
+"""Reading files and objects by offset. Files are never mapped, locked or left open."""
 
 import os
 import stat
 import threading
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import ExitStack
-from typing import Any, Protocol, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar
 
 from monitor.errors import Changed, Unreadable, from_os_error
+from monitor.storage.paths import PinnedUrl
+
+if TYPE_CHECKING:
+    from monitor.storage.buckets.ranges import RangeReader
+
+Range = tuple[int, int]
+"""The offsets of a first byte and of the one after the last."""
 
 _MOST_OPEN = 64
 _REPORT_SECONDS = 0.2
@@ -66,6 +73,7 @@ class Files:
         self.pace = pace or Pace(None)
         self._descriptors: dict[str, int] = {}
         self._resources: dict[Hashable, Any] = {}
+        self._range_reader: RangeReader | None = None
 
     def descriptor(self, path: str) -> int:
         """The least recently used is closed, so one stays valid while another is fetched."""
@@ -77,6 +85,9 @@ class Files:
 
     def read_into(self, path: str, offset: int, out: memoryview) -> None:
         """Fill the byte buffer `out`. Readers check sizes first, so a short read means that the file was cut."""
+        if isinstance(path, PinnedUrl):
+            self._objects().read_into(path, offset, out)
+            return self.pace.spend(len(out))
         descriptor, done = self.descriptor(path), 0
         while done < len(out):
             try:
@@ -86,7 +97,24 @@ class Files:
             if not size:
                 raise Changed(path)
             done += size
-        self.pace.spend(done)
+        return self.pace.spend(done)
+
+    def expect(self, path: str, ranges: Iterable[Range]) -> None:
+        """Say which ranges will be read next, in order, so that an object's can be fetched ahead."""
+        if isinstance(path, PinnedUrl):
+            self._objects().expect(path, ranges)
+
+    def preload(self, path: str, offsets: Iterable[int], size: int) -> None:
+        """Say which small records will be read, in any order."""
+        if isinstance(path, PinnedUrl):
+            self._objects().preload(path, offsets, size)
+
+    def _objects(self) -> "RangeReader":
+        if self._range_reader is None:
+            from monitor.storage.buckets.ranges import RangeReader
+
+            self._range_reader = RangeReader(self.pace)
+        return self._range_reader
 
     def resource(self, key: Hashable, create: Callable[[], _Resource]) -> _Resource:
         """State that a source keeps between reads, such as a decompressor. The least recently used is closed."""
@@ -105,3 +133,5 @@ class Files:
                 stack.callback(os.close, descriptor)
             for resource in self._resources.values():
                 stack.callback(resource.close)
+            if self._range_reader:
+                stack.callback(self._range_reader.close)

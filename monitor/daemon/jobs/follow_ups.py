@@ -14,7 +14,7 @@ from monitor.daemon.record.classify import Diffed
 from monitor.daemon.record.transaction import JobTransaction
 from monitor.daemon.snapshots.retention import release_snapshots
 from monitor.daemon.supervisor import Supervisor, describe
-from monitor.errors import ServiceUnavailable
+from monitor.errors import BucketUnavailable, ServiceUnavailable
 from monitor.store import checkpoints, follow_ups, streams
 from monitor.store.rows import CheckpointRow, FollowUpRow, StreamRow
 from monitor.store.states import FollowUpKind
@@ -97,6 +97,11 @@ class FollowUps:
             stream = streams.by_id(connection, row.stream_id)
         try:
             _THREADS[part][1](context, follow_up, stream, row)
+        except BucketUnavailable as error:  # those of other folders go on
+            self.error = error if context.once else self.error
+            logs.event("waiting", logging.WARNING, path=row.path, reason=error)
+            with context.database.writing() as connection:
+                follow_ups.postpone(connection, follow_up, context.clock() + context.settings.rescan_seconds)
         except ServiceUnavailable:
             raise
         except Exception as error:  # the others must not wait for this one

@@ -11,7 +11,7 @@ from monitor.daemon.reading import Target
 from monitor.daemon.record.findings import log_findings, of_rules
 from monitor.daemon.record.later_problems import record_later_problems
 from monitor.diff.compare import ExecutionOptions, Progress
-from monitor.errors import OutOfResources, UserError
+from monitor.errors import BucketUnavailable, OutOfResources, UserError
 from monitor.gates.settings import CheckSettings, ProbeSettings, Verdict, VerifySettings
 from monitor.rules.problem import Problem
 from monitor.store import checkpoints, findings, follow_ups, streams
@@ -86,7 +86,7 @@ def _ask(
     try:
         timeout = total or context.reader_timeout(row.size_bytes or 0)
         return context.readers.call(run_gate, request, timeout, total=total), True
-    except OutOfResources:
+    except (OutOfResources, BucketUnavailable):
         raise
     except UserError as error:
         return Verdict(False, f"could not be run: {error}", {}), False

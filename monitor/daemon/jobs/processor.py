@@ -47,6 +47,8 @@ class JobProcessor:
         if job.awaited_by is not None:
             self._compare_awaited(job, predecessors)
             return self._release_snapshots(job)
+        if not (job.failure or is_recorded(job, predecessors.at_path)):
+            job = self.watchers[job.folder].snapshotter.download_late(job)
         try:
             reading = self._diff(job, predecessors)
         except NotTakenYet:

@@ -22,6 +22,8 @@ from monitor.diff.compare import ExecutionOptions, Progress
 from monitor.formats.trainer_state import TrainerState, read_trainer_state
 from monitor.naming.streams import AliasRank
 from monitor.rules.stream.optimizer import OPTIMIZER_SUBJECT, OptimizerReport, OptimizerStatus, judge_optimizer
+from monitor.storage.buckets.view import one_look
+from monitor.storage.paths import as_path, in_bucket
 from monitor.store import checkpoints, findings, follow_ups, streams
 from monitor.store.rows import CheckpointRow, FindingRow, FollowUpRow, StreamRow
 from monitor.store.states import Status
@@ -88,11 +90,13 @@ def answer(context: Context, follow_up: FollowUpRow, stream: StreamRow, row: Che
         stored = streams.last_optimizer_check(connection, stream.id)
     previous = OptimizerCheck.from_json(stored) if stored else None
     state = _read(context, folder, row, expects_optimizer=previous is not None and not context.once)
+    is_paid_for = in_bucket(folder.path) and not context.once
+    retry_seconds = max(context.settings.rescan_seconds if is_paid_for else 0, _RETRY_SECONDS)
     raised = []
     with context.database.writing() as connection:
         stream = streams.locked(connection, stream.id)
         if state.is_pending:
-            follow_ups.postpone(connection, follow_up, context.clock() + _RETRY_SECONDS)
+            follow_ups.postpone(connection, follow_up, context.clock() + retry_seconds)
         elif follow_ups.remove(connection, follow_up):
             stream = _record_trainer(connection, stream, row.id, state.trainer, context.clock())
             raised = _record_optimizer(connection, folder, follow_up, stream, row, state, previous, context.clock())
@@ -103,7 +107,7 @@ def read_training_state(request: StateRequest, progress: Progress) -> TrainingSt
     """Runs in a reader process."""
     from monitor.gates.optimizer import check_optimizer
 
-    target, folder = request.target, Path(request.target.files.folder)
+    target, folder = request.target, as_path(request.target.files.folder)
     # Once the weights are overwritten, the files beside them are those of a later save.
     in_place = target.files.presence().has_same_bytes
     if not (in_place or target.snapshot):
@@ -113,15 +117,19 @@ def read_training_state(request: StateRequest, progress: Progress) -> TrainingSt
     is_pending = in_place and trainer is None and _is_younger(folder / _TRAINER_ARGUMENTS, request.quiet_seconds)
     if is_pending or not request.check_optimizer:
         return TrainingState(trainer, is_pending=is_pending)
-    report = check_optimizer(
-        # A full snapshot may lag behind the trainer, so the original is preferred while it is there.
-        folder / target.files.entry if in_place else target.entry,
-        options,
-        request.execution,
-        quiet_seconds=request.quiet_seconds if in_place else 0,
-        expected=request.expects_optimizer and in_place,
-        progress=progress,
-    )
+    # A full snapshot may lag behind the trainer, so the original is preferred while it is there, unless that would
+    # download the weights' file again.
+    original = folder / target.files.entry if in_place else None
+    with one_look(by_listing=True):
+        report = check_optimizer(
+            original if original and not in_bucket(folder) else target.entry,
+            options,
+            request.execution,
+            original=original,
+            quiet_seconds=request.quiet_seconds if in_place else 0,
+            expected=request.expects_optimizer and in_place,
+            progress=progress,
+        )
     if in_place and not target.files.presence().has_same_bytes:
         return TrainingState(is_pending=True)  # the next look takes the snapshot, or gives up
     if report.status is OptimizerStatus.CUT_SHORT and report.path:
@@ -138,10 +146,10 @@ def _is_younger(path: Path, seconds: float) -> bool:
 
 
 def _read(context: Context, folder: Folder, row: CheckpointRow, expects_optimizer: bool) -> TrainingState:
-    quiet_seconds = folder.quiet_seconds if context.once else folder.corrupt_after_seconds
-    locally = replace(context.execution, executor=None)
+    quiet_seconds = folder.quiet_seconds if context.once else folder.upload_seconds
+    execution = context.execution if in_bucket(folder.path) else replace(context.execution, executor=None)
     target = context.target_of(folder, row)
-    request = StateRequest(target, folder.check_optimizer, expects_optimizer, quiet_seconds, locally)
+    request = StateRequest(target, folder.check_optimizer, expects_optimizer, quiet_seconds, execution)
     try:
         state = context.readers.call(read_training_state, request, context.reader_timeout(row.size_bytes or 0))
     except ReaderFailed as error:

@@ -11,6 +11,7 @@ from monitor.daemon.record.findings import FindingLocation, raise_findings, word
 from monitor.daemon.record.last_good import good_before
 from monitor.daemon.record.transaction import JobTransaction, tallied
 from monitor.rules.problem import Problem
+from monitor.storage.paths import as_path
 from monitor.store import checkpoints, streams
 from monitor.store.rows import CheckpointRow, Position, StreamRow
 from monitor.store.states import Status
@@ -45,7 +46,7 @@ def record_gap(
     if not lost:
         return stream
     reason = _OVERWRITTEN if job.overwritten else _ROTATED
-    path = tx.path if job.position.step is None else printable(str(PurePath(job.files.path).parent))
+    path = tx.path if job.position.step is None else printable(str(as_path(job.files.path).parent))
     rows = [CheckpointRow(stream.id, path, Status.MISSED, epoch, step, job.seen_at, reason) for epoch, step in lost]
     first_id, *_ = [checkpoints.insert(tx.connection, row) for row in rows]
     problem = Problem("bad_checkpoint", f"{counted(len(rows), 'checkpoint')} missed: {reason}", lasting=False)

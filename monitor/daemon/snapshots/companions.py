@@ -1,6 +1,5 @@
 """The files that a resume needs beside the weights: optimizer, scheduler, RNG and trainer state, and configuration."""
 
-import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,6 +7,8 @@ from pathlib import Path
 from monitor.formats import layout
 from monitor.naming.file_set import FileSet, FileStat, file_stat
 from monitor.naming.streams import is_temporary
+from monitor.storage.backends import storage_of
+from monitor.storage.paths import as_path
 
 _NUMBER = re.compile(r"\d+")
 _LARGEST_SHARED_FILE = 16 << 20
@@ -20,7 +21,7 @@ def find_companions(files: FileSet, step: int | None, follow_links: bool) -> lis
     A folder with the step in its name belongs to the checkpoint whole. In any other folder, only training state of
     the same step or of none, and small configuration files, do.
     """
-    folder, weights = Path(files.folder), {item.name for item in files.stats}
+    folder, weights = as_path(files.folder), {item.name for item in files.stats}
     is_own_folder = step is not None and step not in _numbers_in(files.entry)
     is_own_folder &= any(step in _numbers_in(name) for name in folder.parts[-2:])
     found = (item for item in _files_in(folder, "", is_own_folder, follow_links) if item.name not in weights)
@@ -40,10 +41,10 @@ def _numbers_in(name: str) -> list[int]:
 
 
 def _files_in(folder: Path, prefix: str, recursive: bool, follow_links: bool) -> Iterator[FileStat]:
-    with os.scandir(folder) as listing:
-        items = [item for item in listing if item.name.endswith(".metadata") or not is_temporary(item.name)]
+    listing = storage_of(folder).list_folder(folder)
+    items = [item for item in listing if item.name.endswith(".metadata") or not is_temporary(item.name)]
     for item in items:
         if item.is_file(follow_symlinks=follow_links):
             yield file_stat(prefix + item.name, item.stat())
         elif recursive and item.is_dir(follow_symlinks=False):
-            yield from _files_in(Path(item.path), f"{prefix}{item.name}/", recursive, follow_links)
+            yield from _files_in(as_path(item.path), f"{prefix}{item.name}/", recursive, follow_links)

@@ -10,6 +10,7 @@ from typing import BinaryIO
 from monitor.errors import Changed, from_os_error
 from monitor.naming.file_set import FileStat, file_stat
 from monitor.storage.files import Pace, open_regular
+from monitor.storage.paths import PinnedUrl, in_bucket
 
 _FICLONE = 0x40049409
 _BLOCK = 1 << 20
@@ -18,9 +19,21 @@ _BLOCK = 1 << 20
 def copy(source: Path, target: Path, expected: FileStat, pace: Pace) -> None:
     """Copy a file, as a reflink where the file system has them. A hard link would change with an overwrite.
 
-    Trouble with the source raises CheckpointError, and with the target OSError.
+    Trouble with the source raises CheckpointError or BucketUnavailable, and with the target OSError.
     """
     target.parent.mkdir(parents=True, exist_ok=True)
+    (_download if in_bucket(source) else _copy_file)(source, target, expected, pace)
+    os.utime(target, ns=(expected.modified_ns, expected.modified_ns))
+
+
+def _download(source: Path, target: Path, expected: FileStat, pace: Pace) -> None:
+    from monitor.storage.buckets.ranges import download
+
+    with target.open("wb") as duplicate:
+        duplicate.writelines(download(PinnedUrl(str(source), expected.etag, expected.size), pace))
+
+
+def _copy_file(source: Path, target: Path, expected: FileStat, pace: Pace) -> None:
     with os.fdopen(open_regular(source), "rb", 0) as original, target.open("wb") as duplicate:
         try:
             fcntl.ioctl(duplicate, _FICLONE, original.fileno())
@@ -31,7 +44,6 @@ def copy(source: Path, target: Path, expected: FileStat, pace: Pace) -> None:
     found = file_stat(expected.name, status)
     if not (found == expected if status.st_nlink else found.has_same_bytes(expected)):
         raise Changed(source)
-    os.utime(target, ns=(expected.modified_ns, expected.modified_ns))
 
 
 @dataclass(frozen=True, slots=True)

@@ -16,6 +16,7 @@ from monitor.errors import UserError
 from monitor.formats.opening import read_checkpoint
 from monitor.naming.file_set import FileSet, Presence, file_stat
 from monitor.storage.files import Pace
+from monitor.storage.paths import as_path
 from monitor.store import checkpoints, last_good
 from monitor.store.rows import CheckpointRow
 
@@ -90,7 +91,7 @@ def _sources(point: ResumePoint) -> dict[str, Path]:
     """Where to copy each file from. The trainer's folder may have files that the snapshot lacks, and the reverse."""
     sources = {name: point.snapshot / name for name in manifests.sizes_in(point.snapshot)} if point.snapshot else {}
     if files := point.original:
-        folder = Path(files.folder)
+        folder = as_path(files.folder)
         is_numbered = point.row.step is not None and str(point.row.step) in files.path
         companions = find_companions(files, point.row.step if is_numbered else None, follow_links=False)
         weights = [str(path.relative_to(folder)) for path in read_checkpoint(files.entry_path).files]

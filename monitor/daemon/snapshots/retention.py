@@ -8,6 +8,7 @@ from sqlalchemy import Connection
 from monitor.daemon.context import Context
 from monitor.daemon.snapshots.manifest import Manifest
 from monitor.daemon.snapshots.store import SnapshotStore
+from monitor.errors import BucketUnavailable
 from monitor.store import checkpoints, federations, findings, follow_ups, streams
 from monitor.store.rows import CheckpointRow, StreamRow
 from monitor.util import logs
@@ -64,7 +65,11 @@ def make_room_for_database(snapshots: SnapshotStore, database_file: Path) -> Non
 
 
 def _has_original(manifest: Manifest) -> bool:
-    return manifest.job.files.presence().has_same_bytes
+    files = manifest.job.files
+    try:
+        return files.presence().has_same_bytes
+    except BucketUnavailable:
+        return False
 
 
 def _needed(context: Context, connection: Connection, stream: StreamRow) -> set[str | None]:

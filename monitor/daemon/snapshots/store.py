@@ -20,6 +20,7 @@ from monitor.daemon.watch.system import hole_bytes
 from monitor.errors import raise_if_out_of_resources
 from monitor.naming.file_set import FileStat
 from monitor.storage.files import Pace
+from monitor.storage.paths import as_path
 from monitor.util import logs
 from monitor.util.text import size_text
 
@@ -65,7 +66,7 @@ class SnapshotStore:
             with self._room_for(size):
                 self._make_folder()
                 for part in parts:
-                    copy(Path(job.files.folder, part.name), files_of(path) / part.name, part, pace)
+                    copy(as_path(job.files.folder, part.name), files_of(path) / part.name, part, pace)
                 manifests.write(path, manifest)
                 self._add(token, manifest, size)
         except BaseException:

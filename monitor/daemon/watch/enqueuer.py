@@ -16,10 +16,12 @@ from monitor.daemon.watch.feed import ChangeFeed
 from monitor.daemon.watch.sparse import HeldJobs, has_new_holes
 from monitor.daemon.watch.system import hole_bytes, open_for_writing
 from monitor.daemon.watch.tracker import FileTracker
+from monitor.daemon.watch.uploads import may_lack_parts
 from monitor.errors import Changed, CheckpointError, Missing, ServiceUnavailable, Unsupported
 from monitor.formats.layout import may_be_part
 from monitor.naming.file_set import FileStat
 from monitor.naming.streams import AliasRank, StreamPosition
+from monitor.storage.paths import in_bucket
 from monitor.util import logs
 
 _HOLD_SUCCESSORS = 5.0
@@ -48,6 +50,7 @@ class Enqueuer:
         self._folder, self._rescan = snapshotter.folder, rescan
         quiet, incomplete = self._folder.quiet_seconds, self._folder.corrupt_after_seconds
         self.rest_times = RestTimes(quiet, quiet if once else incomplete, self._folder.open_write_seconds)
+        self._is_bucket = in_bucket(self._folder.path)
         self._held = HeldJobs(lambda job: snapshotter.snapshots.release(job.snapshot or ""))
         self._large: queue.SimpleQueue[tuple[Job, tuple[FileStat, ...]] | None] = queue.SimpleQueue()
         self._copying: dict[Job, StreamPosition] = {}
@@ -73,7 +76,7 @@ class Enqueuer:
         self._expect(ready)
         open_write, seen_at = self.rest_times.open_write, self._clock()
         recent = {each.candidate.files.folder for each in ready if self._rested(each) < open_write}
-        writing = open_for_writing(recent) if recent else set()
+        writing = open_for_writing(recent) if recent and not self._is_bucket else set()
         # Old files need no copy and go at once. The copies follow, and keep their places in the order.
         for waiting in sorted(ready, key=self._needs_copy):
             on_progress()
@@ -112,7 +115,7 @@ class Enqueuer:
     def _sort_out_ready(self) -> tuple[list[Waiting], list[float]]:
         now, ready, pauses = time.monotonic(), [], []
         for waiting in list(self._tracker.waiting.values()):
-            needed = rest_needed(waiting, self.activity(waiting), self.rest_times)
+            needed = rest_needed(waiting, self.activity(waiting), self._rest_times_of(waiting))
             pause = max(needed - self._rested(waiting), waiting.look_again_at - now)
             if pause <= 0:
                 ready.append(waiting)
@@ -123,9 +126,12 @@ class Enqueuer:
         return sorted(ready, key=lambda waiting: waiting.candidate.order), pauses
 
     def _rested(self, waiting: Waiting) -> float:
-        return rested(
-            waiting, self.activity(waiting), time.monotonic(), self._clock() if self._feed.same_clock else None
-        )
+        return rested(waiting, self.activity(waiting), time.monotonic(), self._feed.file_clock(waiting, self._clock()))
+
+    def _rest_times_of(self, waiting: Waiting) -> RestTimes:
+        if self._is_bucket and not self._once and may_lack_parts(waiting.candidate.files):
+            return replace(self.rest_times, incomplete=self._folder.upload_seconds)
+        return self.rest_times
 
     def _needs_copy(self, waiting: Waiting) -> bool:
         return waiting.copy and self._folder.snapshot != "none"
@@ -147,13 +153,14 @@ class Enqueuer:
         if seconds < self.rest_times.open_write and _is_being_written(waiting, writing):
             waiting.look_again_at = started + _WRITER_POLL
             return self._leave_unfinished(waiting) if self._once else None
-        may_be_unfinished = seconds < self.rest_times.incomplete and not waiting.incomplete
+        is_young = seconds < self._rest_times_of(waiting).incomplete
+        may_be_unfinished = is_young and not waiting.incomplete
         if may_be_unfinished and self._lacks_ranks(waiting):
             return self._mark_incomplete(waiting, started)
         parts: tuple[FileStat, ...] = ()
         job = self._job(waiting, seen_at)
         try:
-            if self._needs_copy(waiting) or seconds < self.rest_times.incomplete:
+            if self._needs_copy(waiting) or is_young:
                 parts = self._snapshotter.validate(job)
             parts = parts if self._needs_copy(waiting) else ()
             is_doubtful = may_be_unfinished and has_new_holes(job.hole_bytes, self._usual_holes(job))
@@ -203,12 +210,20 @@ class Enqueuer:
             files,
             position,
             seen_at,
-            backfill=(files.modified_at if waiting.at_start else files.changed_at) < self._watched_since,
+            backfill=self._is_backfill(waiting),
             unwatched_seconds=self._feed.coverage.longest_gap_since(last.at if last and not waiting.at_start else None),
             overwritten=max(heard.saves - 1, 0) if counts_saves and heard else 0,
-            hole_bytes=sum(map(hole_bytes, files.file_paths())),
+            hole_bytes=0 if self._is_bucket else sum(map(hole_bytes, files.file_paths())),
             has_companions=waiting.has_companions,
         )
+
+    def _is_backfill(self, waiting: Waiting) -> bool:
+        files = waiting.candidate.files
+        if waiting.at_start:
+            return files.modified_at < self._watched_since
+        # An object is dated when its upload began, which may be long before anyone could see it.
+        is_new_object = self._is_bucket and not self._tracker.has_taken(files.path)
+        return files.changed_at < self._watched_since and not is_new_object
 
     def _usual_holes(self, job: Job) -> int:
         last = self._tracker.last_taken.get(job.position.stream)

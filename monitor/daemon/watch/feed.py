@@ -8,10 +8,11 @@ from collections.abc import Callable, Iterator
 from enum import StrEnum
 from pathlib import Path
 
+from monitor.daemon.watch.completeness import Waiting
 from monitor.daemon.watch.coverage import Coverage
 from monitor.daemon.watch.events import Changes, Listener
 from monitor.daemon.watch.system import is_remote
-from monitor.errors import raise_if_out_of_resources
+from monitor.errors import BucketUnavailable, raise_if_out_of_resources
 from monitor.naming.scan import Listing, Parts, Scanner
 from monitor.util import logs
 
@@ -25,6 +26,9 @@ class Mode(StrEnum):
 
 
 class ChangeFeed:
+    stalled_after = 30.0
+    """A folder that takes longer than this to answer is taken to hang."""
+
     def __init__(self, name: str, scanner: Scanner, use_events: bool, wake: Callable[[], None], state: Path) -> None:
         self._name, self._scanner, self._use_events = name, scanner, use_events
         self.wake = wake
@@ -34,6 +38,7 @@ class ChangeFeed:
         self._rescanned_at = time.monotonic()
         self.same_clock = True
         """Whether the files' times are by this machine's clock."""
+        self.outage: BucketUnavailable | None = None
         self._identity: tuple[int, int] | None = None
         self._tried_events = 0.0
         self._grew = False
@@ -46,6 +51,17 @@ class ChangeFeed:
     def stop(self) -> None:
         self.listener.stop()
         self._identity = None
+
+    def note_outage(self, error: BucketUnavailable) -> None:
+        self.outage = error
+        self.coverage.note_gap(time.monotonic())
+
+    def list_again(self, folder: str) -> None:
+        """Have the next rescan list this folder. Of a local one it lists all anyway."""
+
+    def file_clock(self, waiting: Waiting, now: float) -> float | None:
+        """The time by the clock that dated a checkpoint's files, if we can tell it from the Unix time `now`."""
+        return now if self.same_clock else None
 
     def check_root(self) -> bool:
         """True where the folder is new to us or has been replaced, so that all of it must be listed."""

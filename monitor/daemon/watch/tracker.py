@@ -5,8 +5,10 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from monitor.daemon.watch.completeness import Waiting, is_half_replaced
+from monitor.daemon.watch.uploads import is_half_uploaded
 from monitor.naming.file_set import FileSet, same_but_for_mode
 from monitor.naming.scan import Candidate
+from monitor.storage.paths import in_bucket
 from monitor.store.checkpoints import KnownFiles
 from monitor.util.text import printable
 
@@ -89,7 +91,7 @@ class FileTracker:
                     changed_at=now,
                     at_start=at_start,
                     copy=is_fresh and not (at_start or is_touched),
-                    half_replaced=not is_touched and is_half_replaced(files, taken.seen_at if taken else None),
+                    half_replaced=not is_touched and self._is_half_replaced(candidate, taken),
                 )
                 found += [] if before else [waiting]
             self.waiting[files.path].has_companions = files.folder in with_companions
@@ -97,6 +99,12 @@ class FileTracker:
             if newest.files.path in self.waiting:
                 self.waiting[newest.files.path].copy = True
         return found
+
+    def _is_half_replaced(self, candidate: Candidate, taken: KnownFiles | None) -> bool:
+        if not in_bucket(candidate.files.folder):
+            return is_half_replaced(candidate.files, taken.seen_at if taken else None)
+        last = self.last_taken.get(candidate.position.stream)
+        return is_half_uploaded(candidate.files, taken, last.candidate.files if last else None)
 
     def drop_vanished(self, present: Collection[str], was_listed: Callable[[str], bool]) -> list[Waiting]:
         """Stop waiting for what is gone from the folders that were listed, and return it."""

@@ -17,6 +17,7 @@ from monitor.daemon.snapshots.manifest import Manifest
 from monitor.daemon.snapshots.snapshotter import Snapshotter
 from monitor.daemon.state import StateFolder
 from monitor.daemon.supervisor import Supervisor
+from monitor.daemon.watch.bucket_feed import BucketFeed
 from monitor.daemon.watch.completeness import Waiting
 from monitor.daemon.watch.enqueuer import Enqueuer
 from monitor.daemon.watch.events import Changes
@@ -24,15 +25,16 @@ from monitor.daemon.watch.feed import ChangeFeed, Mode
 from monitor.daemon.watch.lost import lost_checkpoints, unseen_folders
 from monitor.daemon.watch.stream_limit import StreamLimit
 from monitor.daemon.watch.tracker import FileTracker, newest_of_each_stream
-from monitor.errors import ServiceUnavailable
+from monitor.errors import BucketUnavailable, ServiceUnavailable
 from monitor.naming.file_set import same_but_for_mode
 from monitor.naming.scan import Candidate, Listing, Scanner
+from monitor.storage.paths import in_bucket
 from monitor.store.checkpoints import KnownFiles
 from monitor.util import logs
 from monitor.util.text import printable
 from monitor.web.health import FolderHealth
 
-_STALLED_AFTER = 30.0
+_AFTER_OUTAGE = 5.0
 _RECENT = 600.0
 _MOST_SKIPPED_SHOWN = 20
 
@@ -48,7 +50,7 @@ class FolderWatcher:
         clock: Callable[[], float],
     ) -> None:
         self.name, self.part, self.folder = name, f"watcher of {name}", snapshotter.folder
-        self._snapshotter, self._backlog, self._state, self._once, self._clock = (
+        self.snapshotter, self._backlog, self._state, self._once, self._clock = (
             snapshotter,
             backlog,
             state,
@@ -57,8 +59,12 @@ class FolderWatcher:
         )
         self._wake, self._stopping = threading.Event(), threading.Event()
         self._scanner = Scanner(self.folder.path, name, self.folder, state.path)
-        self._feed = ChangeFeed(name, self._scanner, self.folder.events and not once, self._wake.set, state.path)
         self._tracker = FileTracker(snapshotter.snapshots.keep_last)
+        self._feed = (
+            BucketFeed(name, self._scanner, self.folder, self._tracker, self._wake.set, state.path)
+            if in_bucket(self.folder.path)
+            else ChangeFeed(name, self._scanner, self.folder.events and not once, self._wake.set, state.path)
+        )
         self.stream_limit = StreamLimit(self.folder.path, self.folder.max_streams)
         self._watched_since = state.watched_since(name, clock())
         self._enqueuer = Enqueuer(
@@ -78,7 +84,7 @@ class FolderWatcher:
 
     def start(self, supervisor: Supervisor, snapshots: Sequence[Manifest]) -> None:
         for manifest in snapshots:
-            self._snapshotter.expect_companions(manifest.job)
+            self.snapshotter.expect_companions(manifest.job)
             if not manifest.recorded:
                 self._tracker.mark_known(manifest.job.files)
         supervisor.start(self.part, self._run)
@@ -96,6 +102,7 @@ class FolderWatcher:
     def look_again(self, job: Job) -> None:
         """Treat the job's path as changed, because it could not be read as it was queued."""
         self._requests.put(lambda: self._tracker.forget(job.files.path))
+        self._requests.put(lambda: self._feed.list_again(job.files.folder))
         self.rescan()
 
     def know(self, known: Mapping[str, KnownFiles], forget_others: bool) -> None:
@@ -113,7 +120,7 @@ class FolderWatcher:
 
     @property
     def is_stalled(self) -> bool:
-        return self._busy_since is not None and time.monotonic() - self._busy_since > _STALLED_AFTER
+        return self._busy_since is not None and time.monotonic() - self._busy_since > self._feed.stalled_after
 
     @property
     def is_watching(self) -> bool:
@@ -121,9 +128,13 @@ class FolderWatcher:
         return self.has_scanned.is_set() and self._feed.mode is not Mode.ABSENT and not self.is_stalled
 
     @property
+    def outage(self) -> BucketUnavailable | None:
+        return self._feed.outage
+
+    @property
     def trouble(self) -> str | None:
         if self.is_stalled:
-            return f"its folder has not answered for over {_STALLED_AFTER:g} s"
+            return f"its folder has not answered for over {self._feed.stalled_after:g} s"
         return str(error) if (error := self._unavailable) else None
 
     def health(self) -> FolderHealth:
@@ -139,8 +150,11 @@ class FolderWatcher:
                 try:
                     self._scan()
                     listing_took = time.monotonic() - started
-                    pause = self._enqueuer.enqueue_ready(self._note_progress)
+                    pause = _AFTER_OUTAGE if self.outage else self._enqueuer.enqueue_ready(self._note_progress)
                     self._unavailable = None
+                except BucketUnavailable as error:
+                    self._feed.note_outage(error)
+                    listing_took, pause = 1.0, _AFTER_OUTAGE
                 except ServiceUnavailable as error:
                     self._unavailable, self._rescan_due, listing_took, pause = error, True, 1.0, 0
                     self._feed.coverage.note_gap(time.monotonic())
@@ -160,7 +174,7 @@ class FolderWatcher:
 
     def _settle(self) -> None:
         if self._once:
-            self._snapshotter.copy_companions()
+            self.snapshotter.copy_companions()
         self.is_settled.set()
 
     def _scan(self) -> None:
@@ -172,12 +186,15 @@ class FolderWatcher:
         is_new_root = self._feed.check_root()
         changes, started = self._feed.listener.take_changes(), time.monotonic()
         found = []
-        if self._feed.mode is Mode.ABSENT:
+        if self._feed.mode is Mode.ABSENT and not self.outage:
             self._tracker.waiting.clear()
         else:
-            found = self._list(changes, everything or is_new_root, started)
-            if everything or is_new_root:
-                self._after_rescan([] if is_new_root or was_rereading else found)
+            try:
+                found = self._list(changes, everything or is_new_root, started)
+                if everything or is_new_root:
+                    self._after_rescan([] if is_new_root or was_rereading else found)
+            except BucketUnavailable as error:
+                self._feed.note_outage(error)
         if was_rereading or not self.has_scanned.is_set():
             self._backlog.expect(self.name, (waiting.candidate.position for waiting in found))
             self.is_rereading &= not was_rereading

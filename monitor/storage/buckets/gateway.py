@@ -32,7 +32,7 @@ class Gateway(ThreadingHTTPServer):
         self.objects = {self.root + url.removeprefix(f"{folder}/"): url for url in objects}
         self.error: UserError | None = None
         """Why a read failed. The client learns only that it did."""
-        exempt = os.environ.get("no_proxy", os.environ.get("NO_PROXY", ""))  # noqa: SIM112
+        exempt = os.environ.get("no_proxy", os.environ.get("NO_PROXY", ""))
         if _HOST not in exempt and exempt != "*" and any(name.lower().endswith("_proxy") for name in os.environ):
             os.environ["no_proxy"] = f"{exempt},{_HOST}".lstrip(",")  # libcurl would send loopback to the proxy too
         threading.Thread(target=self.serve_forever, args=(0.02,), name="gateway", daemon=True).start()
