@@ -12,7 +12,7 @@ def run(
     # Not Path: the parser would stat each, and a mount that hangs would stop the start.
     paths: Annotated[
         list[str] | None,
-        typer.Argument(help="Folders to watch: paths, or s3://, gs:// or az:// URLs.", show_default=False),
+        typer.Argument(help="Folders to watch: paths or bucket URLs.", show_default=False),
     ] = None,
     config: options.Config = None,
     db: options.Db = None,

@@ -33,6 +33,7 @@ from monitor.daemon.watch.watcher import FolderWatcher
 from monitor.diff.cluster import on_cluster
 from monitor.diff.compare import ExecutionOptions, Progress
 from monitor.errors import ServiceUnavailable, UserError
+from monitor.storage.buckets import traffic
 from monitor.store import address, checkpoints, federations
 from monitor.store.database import (
     WRITE_SECONDS,
@@ -309,6 +310,7 @@ class Daemon:
             folders={name: watcher.health() for name, watcher in self._watchers.items()},
             parts=parts,
             notify_failures=self._notifier.notify_failures,
+            bucket_traffic=traffic.totals(),
         )
 
     def _stop(self) -> None:

@@ -157,8 +157,8 @@ class Scanner:
             if isinstance(place := doubts.get(claim.entry) or self._remembered_place(folder, claim), str):
                 listing.skipped.update(dict.fromkeys(claim.subfolders or claim.members, place))
             elif claim.unread:
-                path = self._shown_path(folder, claim, place)
-                listing.unread.append(UnreadRun(place.stream, claim.unread.name, path, claim.unread.remedy))
+                shown = self._shown_path(folder, claim, place)
+                listing.unread.append(UnreadRun(place.stream, claim.unread.name, shown, claim.unread.remedy))
             else:
                 listing.candidates.append(self._candidate(folder, claim, place, _stats_of(claim, view, stats)))
         return listing

@@ -14,6 +14,7 @@ from sqlalchemy import Connection, func, select
 from monitor.errors import UserError
 from monitor.reports.records import Stream
 from monitor.reports.sql import fetch, select_for
+from monitor.storage.paths import in_bucket
 from monitor.store.schema import checkpoint, federation, stream
 from monitor.util.text import printable
 
@@ -147,7 +148,7 @@ def _by_name(streams: Sequence[Stream], text: str) -> list[Subject]:
 def _by_path(streams: Sequence[Stream], text: str, local_paths: bool) -> list[Subject]:
     """What has its checkpoints under this folder. A `last` or `best` beside numbered checkpoints is left out."""
     folders = {os.path.normpath(text)}
-    if local_paths and text and "\0" not in text:
+    if local_paths and text and "\0" not in text and not in_bucket(text):
         path = os.path.expanduser(text)  # noqa: PTH111  (Path.expanduser raises for an unknown user)
         folders = {os.path.abspath(path), os.path.realpath(path)}  # noqa: PTH100
     roots = [_normal(printable(folder)) for folder in folders]

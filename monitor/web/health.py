@@ -1,9 +1,12 @@
 """What the daemon tells the HTTP server about itself. Importing this does not import the server."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from prometheus_client import Histogram
+
+from monitor.storage.buckets.traffic import Traffic
 
 _DIFF_SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000)
 
@@ -17,6 +20,10 @@ class FolderHealth:
     path: str = ""
     skipped: Mapping[str, str] = field(default_factory=dict)
     """A few paths that were passed over, each with the reason."""
+    bucket: str | None = None
+    """The URL of the bucket that it is in."""
+    outage: str | None = None
+    """Why that cannot be listed."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +46,7 @@ class Health:
     """Each part's name, with None while it works, or else why it has stopped."""
     notify_failures: int = 0
     upstream: UpstreamHealth | None = None
+    bucket_traffic: Traffic = field(default_factory=Counter)
 
     @property
     def stopped_parts(self) -> dict[str, str]:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from monitor.diff.results import DiffKind
+from monitor.storage.buckets.traffic import REQUESTS
 from monitor.store.overview import Overview, StreamFigures
 from monitor.web.health import Health
 
@@ -98,6 +99,21 @@ def of_daemon(health: Health) -> Iterator[Metric]:
     yield _gauge("watch_mode", "How the folder is watched: 1 for its present mode.", ["folder", "mode"], modes)
     closed = [((name,), folder.unreadable_folders) for name, folder in folders]
     yield _gauge("unreadable_folders", "Folders under it that cannot be listed.", ["folder"], closed)
+    yield from _of_buckets(health)
+
+
+def _of_buckets(health: Health) -> Iterator[Metric]:
+    watched = {name: folder for name, folder in health.folders.items() if folder.bucket}
+    answers = [((name,), folder.outage is None) for name, folder in watched.items()]
+    yield _gauge("bucket_up", "Whether the folder's bucket can be listed.", ["folder"], answers)
+    traffic = health.bucket_traffic
+    buckets = sorted({url for url, _ in traffic} | {folder.bucket or "" for folder in watched.values()})
+    requests = [((url, kind), traffic[url, kind]) for url in buckets for kind in REQUESTS]
+    yield _counter("bucket_requests", "Requests sent to the bucket.", ["bucket", "operation"], requests)
+    read = [((url,), traffic[url, "bytes"]) for url in buckets]
+    yield _counter("bucket_read_bytes", "Bytes of objects that were read.", ["bucket"], read)
+    failed = [((url,), traffic[url, "failures"]) for url in buckets]
+    yield _counter("bucket_failures", "Requests that were throttled, refused, cut or unanswered.", ["bucket"], failed)
 
 
 def of_history(overview: Overview, max_clients: int, with_site: bool = False) -> Iterator[Metric]:

@@ -139,7 +139,11 @@ class FolderWatcher:
 
     def health(self) -> FolderHealth:
         feed, path = self._feed, printable(str(self.folder.path))
-        return FolderHealth(feed.mode or "", self._last_scan_at, feed.unreadable_folders, path, self._skipped)
+        bucket = "/".join(path.split("/")[:3]) if in_bucket(path) else None
+        outage = printable(str(error)) if (error := feed.outage) else None
+        return FolderHealth(
+            feed.mode or "", self._last_scan_at, feed.unreadable_folders, path, self._skipped, bucket, outage
+        )
 
     def _run(self) -> None:
         self._rescan_due = True  # after a crash, the events that were taken are lost

@@ -84,7 +84,8 @@ def _s3(stores: Any, bucket: str, region: str | None) -> Client:
             ) from None
 
     used, profile = keys(), session.get_scoped_config()
-    config = {"region": region or session.get_config_variable("region") or "us-east-1", "skip_signature": not used}
+    region = region or session.get_config_variable("region") or "us-east-1"
+    config: dict[str, Any] = {"region": region, "skip_signature": not used}
     if endpoint := ConfiguredEndpointProvider(session.full_config, profile, "s3").provide():
         config["endpoint"] = endpoint.rstrip("/")
         if (session.get_config_variable("s3") or {}).get("addressing_style") == "virtual":

@@ -65,7 +65,9 @@ def daemon_trouble(health: Health | None) -> list[str]:
     if health.snapshot_room <= 0:
         trouble.append("There is no room for snapshots, so a checkpoint that is deleted early can be missed.")
     for name, folder in health.folders.items():
-        if folder.mode == "absent":
+        if folder.outage:
+            trouble.append(folder.outage)
+        elif folder.mode == "absent":
             trouble.append(f"The watched folder {folder.path or name} is not there.")
         if folder.unreadable_folders:
             trouble.append(f"Folders under {folder.path or name} cannot be listed: {folder.unreadable_folders:,}.")
