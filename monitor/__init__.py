@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from monitor.diff.results import DiffKind as DiffKind
     from monitor.diff.results import DiffSummary as DiffSummary
     from monitor.diff.results import TensorDiff as TensorDiff
+    from monitor.errors import BucketUnavailable as BucketUnavailable
     from monitor.errors import CheckpointError as CheckpointError
     from monitor.gates.check import check_checkpoint as check_checkpoint
     from monitor.gates.probe import probe_checkpoints as probe_checkpoints
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 # Names load on first use, so that `ckptmon --help` and a trainer's hook pay only for what they touch.
 _HOMES = {
+    "BucketUnavailable": "monitor.errors",
     "CheckpointError": "monitor.errors",
     "DiffKind": "monitor.diff.results",
     "DiffSummary": "monitor.diff.results",

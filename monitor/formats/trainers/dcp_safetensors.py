@@ -24,6 +24,7 @@ from monitor.formats.torch.pickled_tensors import NUMBERS, sizes
 from monitor.formats.torch.rank_files import reading_rank, require_ranks
 from monitor.formats.torch.tree import fields_of
 from monitor.storage.files import Files
+from monitor.storage.paths import in_bucket
 
 _SHARD = re.compile(r"(?:sharded/)?shard-(\d{1,6})-model-(\d{1,6})-of-(\d{1,6})\.safetensors")
 _CONSOLIDATED = re.compile(r"model(?:-\d+-of-\d+)?\.safetensors(\.index\.json)?")
@@ -46,7 +47,8 @@ def _claim(folder: Folder) -> Iterator[Claim]:
     claim = Claim("shard-*.safetensors", "model", members, True, _read, subfolders, open_ended=True)
     copy = folder.matching(_CONSOLIDATED)
     finished = [folder.files[found[0]] for found in copy if found[1] or found[0] == "model.safetensors"]
-    if finished and max(finished) >= max(shards.values()):
+    # The times of objects are those of their uploads, which come in any order.
+    if finished and (in_bucket(folder.path) or max(finished) >= max(shards.values())):
         yield replace(claim, skip_reason="the ranks' parts of a model that is consolidated beside them")
         return
     yield claim

@@ -90,7 +90,7 @@ class RangeReader:
     def preload(self, url: PinnedUrl, offsets: Iterable[int], size: int) -> None:
         """Fetch and keep `size` bytes at each offset: small records that will be read in an unknown order."""
         target, wanted = self._object(url), sorted(at for at in offsets if at + size <= url.size)
-        self.expect(url, ((at, at + size) for at in wanted))
+        self.expect(url, ((at, at + size) for at in wanted if not self._kept_block(target, at)))
         for offset in wanted:
             self.read_into(url, offset, memoryview(record := bytearray(size)))
             target.preloaded[offset] = bytes(record)
@@ -118,12 +118,17 @@ class RangeReader:
             self._objects[key] = _Object(url)
         return self._objects[key]
 
-    def _block_at(self, target: _Object, offset: int, size: int) -> _Block:
+    def _kept_block(self, target: _Object, offset: int) -> _Block | None:
         for place, block in enumerate(self._kept):
             if block.owner is target and block.start <= offset < block.start + len(block.content):
                 del self._kept[place]
                 self._kept.appendleft(block)
                 return block
+        return None
+
+    def _block_at(self, target: _Object, offset: int, size: int) -> _Block:
+        if block := self._kept_block(target, offset):
+            return block
         start, future = self._announced(target, offset) or self._unannounced(target, offset, size)
         while not wait([future], timeout=1).done:
             self._pace.spend(0)  # waiting for a bucket is no hang
