@@ -107,7 +107,7 @@ class _Forwarder(BaseHTTPRequestHandler):
             content = answer.read()
         return self._answer(answer.status, dict(answer.headers), content[: len(content) // 2] if fault else content)
 
-    do_HEAD = do_GET
+    do_HEAD = do_PUT = do_GET  # a metadata service is asked for its token with a PUT
 
     def _answer(self, status, headers, content):
         self.send_response_only(status)
