@@ -1,13 +1,13 @@
 """Builds the daemon from its parts, starts them and stops them."""
 
 import logging
-import signal
 import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from monitor.config.settings import Settings
 from monitor.daemon import recovery, systemd
@@ -21,6 +21,7 @@ from monitor.daemon.jobs.processor import JobProcessor
 from monitor.daemon.jobs.workers import WorkerPool
 from monitor.daemon.notify.notifier import Notifier
 from monitor.daemon.periodic import PeriodicTasks
+from monitor.daemon.process import configure_logs, handle_signals
 from monitor.daemon.reader_pool import ReaderPool
 from monitor.daemon.scheduling import Task, TaskScheduler
 from monitor.daemon.snapshots import retention
@@ -47,6 +48,9 @@ from monitor.util import logs
 from monitor.web.health import DaemonMonitor, Health
 from monitor.web.server import Server
 
+if TYPE_CHECKING:
+    from monitor.daemon.upstream.uploader import Uploader
+
 _COMPILE_FROM = 2_000_000
 """A reader lives long, so loading numba pays sooner than it does for one command."""
 _TICK = 0.2
@@ -62,10 +66,8 @@ def run(settings: Settings, once: bool, progress: Progress, clock: Clock = time.
 
     Returns False if a signal ended it.
     """
-    stop_asked = _handle_signals()
-    url = address.parse(settings.database_text)
-    secrets = [*address.secrets(url), *filter(None, [settings.webhook, *settings.notify])]
-    logs.configure(settings.log_level, settings.log_format == "json", secrets)
+    stop_asked, url = handle_signals(), address.parse(settings.database_text)
+    configure_logs(settings)
     _check_folders(settings, once)
     with closing(StateFolder(settings.state_dir)) as state, closing(Database(url)) as database:
         if url.drivername == "sqlite" and not Path(str(url.database)).parent.is_dir():
@@ -77,15 +79,6 @@ def run(settings: Settings, once: bool, progress: Progress, clock: Clock = time.
                 break
     logs.event("stopped")
     return not stop_asked.is_set()
-
-
-def _handle_signals() -> threading.Event:
-    stop_asked = threading.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        # In a thread of its own: the handler may interrupt the main thread while that holds the event's lock.
-        signal.signal(number, lambda *_: threading.Thread(target=stop_asked.set).start())
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # a terminal that closes is no reason to stop watching
-    return stop_asked
 
 
 def _check_folders(settings: Settings, once: bool) -> None:
@@ -137,6 +130,7 @@ class Daemon:
         )
         self._workers = WorkerPool(backlog, supervisor, self._processor.process, self._on_unavailable)
         self._periodic = PeriodicTasks(context, backlog, self._watchers)
+        self._uploader = _uploader(context, self._is_idle) if settings.upstream else None
         self._is_renamed = False
         stack.callback(self._stop)
 
@@ -156,7 +150,7 @@ class Daemon:
                 is_settled = all(watcher.is_settled.is_set() for watcher in self._watchers.values())
                 is_backfilled = is_settled and not self._backlog
                 progress(self._backlog.done, self._backlog.added + (not is_settled))
-            if self._context.once and is_recording and self._finish_single_run(is_backfilled):
+            if self._context.once and is_recording and self._finish_single_run(is_backfilled, stop_asked):
                 return
 
     def _start_watching(self) -> None:
@@ -197,6 +191,8 @@ class Daemon:
         self._follow_ups.start()
         if not self._context.once:
             self._supervisor.start("scheduler", TaskScheduler(self._tasks(), self._supervisor).run)
+        if self._uploader and not self._context.once:
+            self._supervisor.start("upload", partial(self._uploader.run, self._supervisor))
         return True
 
     def _read_history(self) -> None:
@@ -217,6 +213,8 @@ class Daemon:
             if row.folder in self._watchers:
                 self._processor.queue_awaiting_clients(row.folder, row.home)
         self._follow_ups.wake()
+        if self._uploader:
+            self._uploader.forget_position()
 
     def _tasks(self) -> list[Task]:
         context, periodic = self._context, self._periodic
@@ -235,7 +233,7 @@ class Daemon:
             Task("retention", periodic.prune, 3600, longest_seconds=86_400),
         ]
 
-    def _finish_single_run(self, is_backfilled: bool) -> bool:
+    def _finish_single_run(self, is_backfilled: bool, stop_asked: threading.Event) -> bool:
         """For `once`: do the periodic work a single time when all is recorded. Raises what it cannot wait out."""
         waiting_for = self._workers.waiting_for
         if waiting_for and not isinstance(waiting_for, DatabaseBusy | HistoryRewound):
@@ -251,10 +249,14 @@ class Daemon:
             *(periodic.close_expired_findings, periodic.raise_overdue, periodic.report_stream_limits, periodic.prune),
             partial(retention.release_after_closed_findings, self._context),
             partial(retention.expire, self._context),
-            partial(self._notifier.deliver, periodic.is_catching_up, wait=True),
         ]
         for step in steps:
             step()
+        try:
+            if self._uploader:
+                self._uploader.finish(stop_asked)
+        finally:
+            self._notifier.deliver(periodic.is_catching_up, wait=True)
         return True
 
     def _check_database(self) -> None:
@@ -281,6 +283,9 @@ class Daemon:
             return True
         watcher = self._watchers[job.folder]
         return not watcher.is_rereading and bool(job.snapshot or watcher.is_watching)
+
+    def _is_idle(self) -> bool:
+        return not self._backlog and all(watcher.is_settled.is_set() for watcher in self._watchers.values())
 
     def _needs_restart(self) -> bool:
         """Whether work has stopped in a way that a restart may cure. Waiting for the database is not that."""
@@ -311,6 +316,7 @@ class Daemon:
             parts=parts,
             notify_failures=self._notifier.notify_failures,
             bucket_traffic=traffic.totals(),
+            upstream=self._uploader.health() if self._uploader else None,
         )
 
     def _stop(self) -> None:
@@ -325,6 +331,12 @@ class Daemon:
         if self._server:
             self._server.stop()
         self._supervisor.join(_STOP_SECONDS)
+
+
+def _uploader(context: Context, is_idle: Callable[[], bool]) -> "Uploader":
+    from monitor.daemon.upstream.uploader import Uploader  # a daemon without an upstream loads no HTTP client
+
+    return Uploader(context.settings, context.site, context.database, is_idle, context.clock)
 
 
 def _is_slow(job: Job) -> bool:

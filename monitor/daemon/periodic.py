@@ -37,6 +37,8 @@ class PeriodicTasks:
             with_work = federations.with_work(connection, self.context.site)
         for local in with_work:
             watcher = self.watchers.get(local.folder)
+            if watcher and watcher.folder.federation.name and self.context.settings.upstream:
+                continue  # the server judges it, with the other sites' clients
             while watcher and watcher.has_scanned.is_set() and not self.backlog.closed:
                 with database.reading() as connection:
                     unrecorded = self.backlog.first_step(local.home)

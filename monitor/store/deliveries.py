@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from sqlalchemy import ColumnElement, Connection, and_, exists, false, func, select
 
 from monitor.store.database import upsert
-from monitor.store.schema import checkpoint, delivery, finding, stream
+from monitor.store.schema import checkpoint, delivery, finding, site, stream
+from monitor.store.sites import SERVER
 from monitor.store.states import Cause
 
 PAGE = 1000
@@ -19,7 +20,7 @@ _f, _s, _d = finding.c, stream.c, delivery.c
 
 @dataclass(frozen=True, slots=True)
 class Scope:
-    """Whose findings a process sends. None means all."""
+    """Whose findings a process sends. A server, whose `site` is None, sends those of the sites that upload."""
 
     site: str | None
     folders: Collection[str] | None = None
@@ -59,6 +60,8 @@ def _is_queued(scope: Scope) -> ColumnElement[bool]:
     conditions = [_f.delivered == false()]  # a bare NOT would not use the index
     if scope.site is not None:
         conditions.append(_s.site == scope.site)
+    else:  # a daemon that writes to this database itself sends its own
+        conditions.append(_s.site.in_(select(site.c.name)) | (_s.site == SERVER))
     if scope.folders is not None:
         conditions.append(_s.folder.in_(scope.folders))
     return and_(*conditions)

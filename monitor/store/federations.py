@@ -66,6 +66,10 @@ def named(connection: Connection, site: str, name: str) -> FederationRow | None:
     return FEDERATIONS.first(connection, _NAMED, {"site": site, "name": name})
 
 
+def by_id(connection: Connection, federation_id: int) -> FederationRow:
+    return FEDERATIONS.all(connection, FEDERATIONS.select.where(_f.id == federation_id))[0]
+
+
 def create(connection: Connection, site: str, name: str) -> FederationRow:
     """Insert the federation unless it exists, and return the stored one."""
     insert = upsert(connection, federation).on_conflict_do_nothing()
@@ -139,6 +143,12 @@ def with_work(connection: Connection, site: str) -> list[StreamRow]:
     first = select(func.min(stream.c.id)).where(stream.c.site == site, stream.c.federation_id.in_(waiting))
     query = streams.ROWS.select.where(stream.c.id.in_(first.group_by(stream.c.federation_id)))
     return streams.ROWS.all(connection, query)
+
+
+def hand_over_to_server(connection: Connection) -> None:
+    """At a site with an upstream, mark the updates of shared federations as done, since the server judges them."""
+    shared = _u.federation_id.in_(select(_f.id).where(_f.site == SHARED))
+    connection.execute(update.update().where(_u.state == UpdateState.READY, shared).values(state=UpdateState.JUDGED))
 
 
 def first_pending_round(connection: Connection, federation_id: int) -> PendingRound | None:

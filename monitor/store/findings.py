@@ -27,6 +27,10 @@ def _among(finding_ids: Collection[int]) -> ColumnElement[bool]:
     return _f.id.in_(bindparam(None, sorted(finding_ids), _f.id.type, expanding=True, literal_execute=True))
 
 
+def by_id(connection: Connection, finding_id: int) -> FindingRow | None:
+    return ROWS.first(connection, ROWS.select.where(_f.id == finding_id))
+
+
 def holding(connection: Connection, stream_id: int) -> list[FindingRow]:
     """The stream's findings whose cause holds, whether or not they are acknowledged."""
     return ROWS.all(connection, _HOLDING, {"stream": stream_id})
@@ -55,6 +59,10 @@ def insert(connection: Connection, row: FindingRow) -> int:
     if row.incident_id is None:
         connection.execute(finding.update().where(_f.id == finding_id).values(incident_id=finding_id))
     return finding_id
+
+
+def save(connection: Connection, row: FindingRow) -> None:
+    connection.execute(finding.update().where(_f.id == row.id).values(ROWS.values(row)))
 
 
 def set_last_good(connection: Connection, finding_id: int, last_good_id: int | None, message: str) -> None:
@@ -98,10 +106,11 @@ def finished_streams(connection: Connection, site: str, now: float) -> list[Stre
     return streams.ROWS.all(connection, query)
 
 
-def streams_with(connection: Connection, site: str, rule: str) -> list[StreamRow]:
-    """The streams in which a finding of this rule holds."""
+def streams_with(connection: Connection, site: str | None, rule: str) -> list[StreamRow]:
+    """The streams in which a finding of this rule holds, at one site or at all."""
     concerned = stream.c.id.in_(select(_f.stream_id).where(_f.cause == Cause.HOLDS, _f.rule == rule))
-    return streams.ROWS.all(connection, streams.ROWS.select.where(stream.c.site == site, concerned))
+    query = streams.ROWS.select.where(concerned)
+    return streams.ROWS.all(connection, query if site is None else query.where(stream.c.site == site))
 
 
 def close_finished(connection: Connection, stream_id: int, now: float) -> None:
@@ -119,9 +128,13 @@ def delete_about(connection: Connection, row: CheckpointRow) -> list[FindingRow]
     """Delete the findings that were raised at this checkpoint, and return them."""
     rows = ROWS.all(connection, _IN_STREAM.where(_f.checkpoint_id == row.id), {"stream": row.stream_id})
     for each in rows:
-        connection.execute(delivery.delete().where(delivery.c.finding_id == each.id))
-        connection.execute(finding.delete().where(_f.id == each.id))
+        delete(connection, each.id)
     return rows
+
+
+def delete(connection: Connection, finding_id: int) -> None:
+    connection.execute(delivery.delete().where(delivery.c.finding_id == finding_id))
+    connection.execute(finding.delete().where(_f.id == finding_id))
 
 
 def acknowledge(

@@ -16,6 +16,11 @@ def reassign(connection: Connection, site: str, name: str, path: str) -> None:
     connection.execute(folder.update().where(folder.c.site == site, folder.c.name == name).values(path=path))
 
 
+def claimed(connection: Connection, site: str) -> dict[str, str]:
+    """Each name's path."""
+    return dict(connection.execute(select(folder.c.name, folder.c.path).where(folder.c.site == site)).tuples().all())
+
+
 def is_claimed(connection: Connection, site: str, name: str) -> bool:
     return connection.scalar(select(folder.c.path).where(folder.c.site == site, folder.c.name == name)) is not None
 

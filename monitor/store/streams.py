@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection
 
-from sqlalchemy import Connection, bindparam, select
+from sqlalchemy import Connection, bindparam, func, select
 
 from monitor.store.database import upsert
 from monitor.store.mapping import RowMapping
@@ -29,6 +29,14 @@ def named(connection: Connection, site: str, name: str, lock: bool = False) -> S
 
 def by_id(connection: Connection, stream_id: int) -> StreamRow:
     return ROWS.all(connection, _BY_ID, {"id": stream_id})[0]
+
+
+def find(connection: Connection, stream_id: int) -> StreamRow | None:
+    return ROWS.first(connection, _BY_ID, {"id": stream_id})
+
+
+def count_at(connection: Connection, site: str) -> int:
+    return connection.scalar(select(func.count()).where(_s.site == site)) or 0
 
 
 def locked(connection: Connection, stream_id: int) -> StreamRow:

@@ -25,7 +25,7 @@ _MOST_PAGES = 20
 class Notifier:
     """Raises UserError for a `notify` URL that cannot be used.
 
-    It sends the findings of `site` in the watched `folders`, by name. None means all sites, or all folders.
+    It sends the findings of `site` in the watched `folders`, by name. None means the uploading sites, or all folders.
     """
 
     def __init__(

@@ -16,6 +16,7 @@ from monitor.store.schema.runs import (
     tensor_diff,
 )
 from monitor.store.schema.tokens import token
+from monitor.store.schema.uploads import outbox, remote_row, site, upstream
 
 __all__ = [
     "Moment",
@@ -30,11 +31,15 @@ __all__ = [
     "follow_up",
     "gate",
     "metadata",
+    "outbox",
+    "remote_row",
     "round_",
+    "site",
     "stream",
     "superseded_update",
     "tensor",
     "tensor_diff",
     "token",
     "update",
+    "upstream",
 ]

@@ -9,7 +9,7 @@ from monitor.daemon.record.federation.stored_round import StoredRound
 from monitor.daemon.record.findings import FindingLocation, raise_findings
 from monitor.rules.federation.verdict import STRUCTURE, RoundFinding, Verdict
 from monitor.rules.problem import Problem
-from monitor.store import federations, findings, streams
+from monitor.store import federations, findings, sites, streams
 from monitor.store.federation_rows import UpdateRow
 from monitor.store.rows import FindingRow, StreamRow
 from monitor.store.states import Resolution
@@ -90,7 +90,13 @@ class RoundFindings:
             return streams.by_id(self.connection, row.stream_id)
         local = self.local
         name = f"{local.home}/global" if client is None else f"{local.home}/clients/{client}"
-        new = StreamRow(local.site, name, local.folder, local.home, local.alias_rank, local.federation_id, client)
+        if local.site == sites.SERVER:  # there the client's own site is to learn of it
+            own = sites.stream_of_client(self.connection, self.stored.federation_id, client)
+        else:
+            own = None
+        new = own or StreamRow(
+            local.site, name, local.folder, local.home, local.alias_rank, local.federation_id, client
+        )
         stream = streams.create(self.connection, new)
         # It has no new file to keep it from counting as finished, so the round does that.
         silence = self.folder.finished_after_hours * 3600

@@ -1,0 +1,1 @@
+"""What a site sends to its upstream, and how the server takes it in."""
