@@ -23,6 +23,7 @@ from monitor.cli import (
     serve,
     status,
     token,
+    upstream_preview,
     verify,
 )
 from monitor.errors import UserError
@@ -51,6 +52,7 @@ for command in (
     restore.restore,
     report.report,
     serve.serve,
+    upstream_preview.upstream_preview,
     diff.diff,
     inspect.inspect,
     verify.verify,

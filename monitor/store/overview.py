@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from sqlalchemy import ColumnElement, Connection, func, literal, select, true, union_all
 
+from monitor.store import sites
 from monitor.store.rows import Latest
 from monitor.store.schema import federation, finding, round_, stream, update
 from monitor.store.schema.finding_indexes import OPEN, UNACKNOWLEDGED
@@ -82,6 +83,7 @@ def overview(connection: Connection, site: str | None) -> Overview:
         _findings(connection, shown, now),
         _rounds(connection, shown),
         _clients(connection, shown),
+        {row.name: row.contact_at for row in sites.all_sites(connection)} if site is None else {},
     )
 
 

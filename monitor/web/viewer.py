@@ -12,8 +12,9 @@ from starlette.middleware.gzip import GZipMiddleware
 
 from monitor.errors import ServiceUnavailable, UserError
 from monitor.reports.lookup import NoSingleMatch
+from monitor.uploads.protocol import ROUTE as UPLOADS
 from monitor.util.text import printable
-from monitor.web import api
+from monitor.web import api, uploads
 from monitor.web.access import Access, access_of, is_loopback, presented_token
 from monitor.web.backend import Backend
 from monitor.web.pages.routes import Pages, root_of
@@ -25,7 +26,6 @@ SECURITY_HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "same-origin",
 }
-UPLOADS = f"{api.PREFIX}/uploads"
 _AT_ONCE = 2
 """More requests wait their turn, so that viewers cannot take the daemon's processor or its database connections."""
 
@@ -42,6 +42,8 @@ def create_viewer(backend: Backend) -> FastAPI:
         redirect_slashes=False,
     )
     app.include_router(api.router(backend))
+    if backend.monitor is None:
+        app.include_router(uploads.router(backend))
     app.include_router(pages.router(), include_in_schema=False)
 
     @app.exception_handler(UserError)

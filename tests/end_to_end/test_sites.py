@@ -52,7 +52,7 @@ def test_sites_and_a_server_find_what_one_daemon_finds(daemons, upstream, tmp_pa
             deliver({key: value for key, value in rounds[1].items() if "clients" in key}, site.root, CLIENTS[name])
             site.start(environment=secrets[name])
         upstream.wait_sql("select 1 from client_history", 6)
-        for name, site in sites.items():
+        for site in sites.values():
             deliver({key: value for key, value in rounds[1].items() if "global" in key}, site.root)
         train(2, 4)
         wait_judged(4)

@@ -114,18 +114,8 @@ def test_schemathesis_finds_no_fault_in_the_upload(upstream, tmp_path):
     checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
     command = [Path(sys.executable).with_name("schemathesis"), "run", "openapi.json", "--url", upstream.url]
     command += ["--tls-verify", upstream.ca_file, "--header", f"Authorization: Bearer {upstream.token('fuzzed')}"]
-    command += [
-        "--include-path",
-        ROUTE,
-        "--checks",
-        checks,
-        "--phases",
-        "fuzzing",
-        "--max-examples",
-        "25",
-        "--seed",
-        "0",
-    ]
+    command += ["--include-path", ROUTE, "--checks", checks]
+    command += ["--phases", "fuzzing", "--max-examples", "25", "--seed", "0"]
     command += ["--suppress-health-check", "all", "--generation-database", "none"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, env={"NO_PROXY": "127.0.0.1"})
     assert done.returncode == 0, done.stdout + done.stderr

@@ -18,8 +18,17 @@ from monitor.web.uploads import BURST_SECONDS, Allowances, parse_batch
 
 SKETCH = {"norm": 1.0, "direction": [1 / 32] * 1024}
 FINDING = {
-    "id": 1, "stream": 1, "checkpoint": 1, "step": 1, "rule": "non_finite", "severity": "critical",
-    "message": "NaN", "lasting": True, "cause": "holds", "created_at": 1000, "occurred_at": 1000,
+    "id": 1,
+    "stream": 1,
+    "checkpoint": 1,
+    "step": 1,
+    "rule": "non_finite",
+    "severity": "critical",
+    "message": "NaN",
+    "lasting": True,
+    "cause": "holds",
+    "created_at": 1000,
+    "occurred_at": 1000,
 }
 
 
@@ -170,8 +179,8 @@ def test_a_site_that_uses_up_its_share_waits_and_no_other_does():
     with allowances.turn("busy"):
         assert (wait_of("busy"), wait_of("calm")) == (1, 0)
     allowances.charge("busy", BURST_SECONDS + 2)
-    assert (wait := wait_of("busy"), wait_of("calm")) == (9, 0)
-    now[0] += wait
+    assert (wait_of("busy"), wait_of("calm")) == (9, 0)
+    now[0] += 9
     assert wait_of("busy") == 0
 
 

@@ -8,7 +8,7 @@ import ssl
 import subprocess
 import sys
 import threading
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import replace
 
 import httpx
@@ -17,10 +17,15 @@ import pytest
 from sqlalchemy import NullPool, create_engine
 
 from monitor.cli import main
+from monitor.config.settings import Settings
+from monitor.errors import UserError
+from monitor.store import address
+from monitor.store.database import Database
 from monitor.store.overview import overview
 from monitor.store.schema import finding
 from monitor.web import connections, scrape
 from monitor.web.health import DaemonMonitor, Health
+from monitor.web.server import Server
 from tests.support.commands import CKPTMON, ckptmon
 
 pytestmark = pytest.mark.slow

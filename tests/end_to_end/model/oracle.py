@@ -6,7 +6,7 @@ versions. Only a version that was deleted or overwritten before the daemon had c
 - Its step has another row. File events do not tell a step that is saved twice from a writer that opens its file twice.
 - Or it is a `last` or `best` copy of a numbered checkpoint, which stands for the same weights.
 - Or the run has no fixed stride, and no file event of it was kept: no daemon was listening, the one that was listening
-  was killed before it had caught up, or the name was written again within `DISTINCT_SAVES` seconds, as in one slow save.
+  was killed before it had caught up, or the name was written again within `DISTINCT_SAVES` seconds, as in a slow save.
 
 One `missed` row too many is allowed for a file that was touched and then removed unread, which looks like a new save.
 """
