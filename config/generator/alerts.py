@@ -103,7 +103,8 @@ _OF_DAEMON = [
         "CkptmonScansStopped",
         "time() - ckptmon_last_scan_timestamp_seconds\n"
         "  > ignoring (folder) group_left () (3 * ckptmon_rescan_interval_seconds + 300)\n"
-        'unless ignoring (mode) ckptmon_watch_mode{mode="absent"} == 1',
+        'unless ignoring (mode) ckptmon_watch_mode{mode="absent"} == 1\n'
+        "unless ckptmon_bucket_up == 0",
         f"Scans of {_FOLDER} have stopped",
         "New checkpoints there go unseen. The usual cause is a hung network mount: try to list the folder.",
         "5m",
@@ -116,6 +117,14 @@ _OF_DAEMON = [
         "It is not made yet, or was moved or unmounted. The log's `watching` event has the path and the reason.",
         "10m",
         "warning",
+    ),
+    Alert(
+        "CkptmonBucketAway",
+        "ckptmon_bucket_up == 0",
+        f"The bucket of {_FOLDER} cannot be listed",
+        "New checkpoints there go unseen. The log says whether it is away, missing, or refuses the credentials.",
+        "10m",
+        "critical",
     ),
     Alert(
         "CkptmonFoldersUnreadable",

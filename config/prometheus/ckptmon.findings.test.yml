@@ -62,6 +62,10 @@ tests:
     values: 1x3
   - series: ckptmon_findings_open{rule="rollback", severity="warning"}
     values: 1x3
+  - series: ckptmon_findings_open{rule="site_silent", severity="info"}
+    values: 1x3
+  - series: ckptmon_findings_open{rule="site_silent", severity="warning"}
+    values: 1x3
   - series: ckptmon_findings_open{rule="snapshot_space", severity="info"}
     values: 1x3
   - series: ckptmon_findings_open{rule="snapshot_space", severity="warning"}
@@ -134,6 +138,10 @@ tests:
     values: 1x3
   - series: ckptmon_findings_open{rule="client_weight", severity="warning"}
     values: 1x3
+  - series: ckptmon_findings_open{rule="global_model_differs", severity="info"}
+    values: 1x3
+  - series: ckptmon_findings_open{rule="global_model_differs", severity="warning"}
+    values: 1x3
   - series: ckptmon_findings_open{rule="from_a_newer_daemon", severity="info"}
     values: 1x3
   - series: ckptmon_findings_open{rule="from_a_newer_daemon", severity="warning"}
@@ -191,6 +199,10 @@ tests:
     - labels: '{alertname="CkptmonRollback", rule="rollback", severity="info"}'
       value: 1
     - labels: '{alertname="CkptmonRollback", rule="rollback", severity="warning"}'
+      value: 1
+    - labels: '{alertname="CkptmonSiteSilent", rule="site_silent", severity="info"}'
+      value: 1
+    - labels: '{alertname="CkptmonSiteSilent", rule="site_silent", severity="warning"}'
       value: 1
     - labels: '{alertname="CkptmonSnapshotSpace", rule="snapshot_space", severity="info"}'
       value: 1
@@ -263,6 +275,10 @@ tests:
     - labels: '{alertname="CkptmonClientWeight", rule="client_weight", severity="info"}'
       value: 1
     - labels: '{alertname="CkptmonClientWeight", rule="client_weight", severity="warning"}'
+      value: 1
+    - labels: '{alertname="CkptmonGlobalModelDiffers", rule="global_model_differs", severity="info"}'
+      value: 1
+    - labels: '{alertname="CkptmonGlobalModelDiffers", rule="global_model_differs", severity="warning"}'
       value: 1
     - labels: '{alertname="CkptmonOtherFinding", rule="from_a_newer_daemon", severity="info"}'
       value: 1

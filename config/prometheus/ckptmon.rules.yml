@@ -142,6 +142,16 @@ groups:
       summary: 'The weights went back to an earlier checkpoint''s: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
       description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Stream'. `ckptmon ack` ends this alert.
       runbook: docs/runbook.md#ckptmonrollback
+  - alert: CkptmonSiteSilent
+    expr: |-
+      time() - ckptmon_last_finding_timestamp_seconds{rule="site_silent"} < 900
+      or
+      last_over_time(ckptmon_findings_open{rule="site_silent"}[5m]) > 0
+        and last_over_time(ckptmon_findings_open{rule="site_silent"}[5m] offset 2m) > 0
+    annotations:
+      summary: 'A site has stopped uploading: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
+      description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Stream'. `ckptmon ack` ends this alert.
+      runbook: docs/runbook.md#ckptmonsitesilent
   - alert: CkptmonSnapshotSpace
     expr: |-
       time() - ckptmon_last_finding_timestamp_seconds{rule="snapshot_space"} < 900
@@ -214,10 +224,10 @@ groups:
       runbook: docs/runbook.md#ckptmonzeroed
   - alert: CkptmonOtherFinding
     expr: |-
-      time() - ckptmon_last_finding_timestamp_seconds{rule!~"bad_checkpoint|check_failed|diverging|frozen_changed|invalid_tensor|non_finite|not_training|optimizer_reset|outlier|overdue|probe_failed|replicas_differ|restarted|rollback|snapshot_space|stalled|structure_changed|too_many_streams|update_spike|verify_failed|zeroed|aggregation_mismatch|client_buffers|client_collusion|client_direction|client_duplicate|client_idle|client_missing|client_norm|client_outlier|client_stale|client_weight"} < 900
+      time() - ckptmon_last_finding_timestamp_seconds{rule!~"bad_checkpoint|check_failed|diverging|frozen_changed|invalid_tensor|non_finite|not_training|optimizer_reset|outlier|overdue|probe_failed|replicas_differ|restarted|rollback|site_silent|snapshot_space|stalled|structure_changed|too_many_streams|update_spike|verify_failed|zeroed|aggregation_mismatch|client_buffers|client_collusion|client_direction|client_duplicate|client_idle|client_missing|client_norm|client_outlier|client_stale|client_weight|global_model_differs"} < 900
       or
-      last_over_time(ckptmon_findings_open{rule!~"bad_checkpoint|check_failed|diverging|frozen_changed|invalid_tensor|non_finite|not_training|optimizer_reset|outlier|overdue|probe_failed|replicas_differ|restarted|rollback|snapshot_space|stalled|structure_changed|too_many_streams|update_spike|verify_failed|zeroed|aggregation_mismatch|client_buffers|client_collusion|client_direction|client_duplicate|client_idle|client_missing|client_norm|client_outlier|client_stale|client_weight"}[5m]) > 0
-        and last_over_time(ckptmon_findings_open{rule!~"bad_checkpoint|check_failed|diverging|frozen_changed|invalid_tensor|non_finite|not_training|optimizer_reset|outlier|overdue|probe_failed|replicas_differ|restarted|rollback|snapshot_space|stalled|structure_changed|too_many_streams|update_spike|verify_failed|zeroed|aggregation_mismatch|client_buffers|client_collusion|client_direction|client_duplicate|client_idle|client_missing|client_norm|client_outlier|client_stale|client_weight"}[5m] offset 2m) > 0
+      last_over_time(ckptmon_findings_open{rule!~"bad_checkpoint|check_failed|diverging|frozen_changed|invalid_tensor|non_finite|not_training|optimizer_reset|outlier|overdue|probe_failed|replicas_differ|restarted|rollback|site_silent|snapshot_space|stalled|structure_changed|too_many_streams|update_spike|verify_failed|zeroed|aggregation_mismatch|client_buffers|client_collusion|client_direction|client_duplicate|client_idle|client_missing|client_norm|client_outlier|client_stale|client_weight|global_model_differs"}[5m]) > 0
+        and last_over_time(ckptmon_findings_open{rule!~"bad_checkpoint|check_failed|diverging|frozen_changed|invalid_tensor|non_finite|not_training|optimizer_reset|outlier|overdue|probe_failed|replicas_differ|restarted|rollback|site_silent|snapshot_space|stalled|structure_changed|too_many_streams|update_spike|verify_failed|zeroed|aggregation_mismatch|client_buffers|client_collusion|client_direction|client_duplicate|client_idle|client_missing|client_norm|client_outlier|client_stale|client_weight|global_model_differs"}[5m] offset 2m) > 0
     annotations:
       summary: 'A finding of the rule {{ .Labels.rule }}: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
       description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Stream'. `ckptmon ack` ends this alert.
@@ -334,6 +344,16 @@ groups:
       summary: 'A client has the wrong weight in the global model: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
       description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Federation'. `ckptmon ack` ends this alert.
       runbook: docs/runbook.md#ckptmonclientweight
+  - alert: CkptmonGlobalModelDiffers
+    expr: |-
+      time() - ckptmon_last_finding_timestamp_seconds{rule="global_model_differs"} < 900
+      or
+      last_over_time(ckptmon_findings_open{rule="global_model_differs"}[5m]) > 0
+        and last_over_time(ckptmon_findings_open{rule="global_model_differs"}[5m] offset 2m) > 0
+    annotations:
+      summary: 'Two sites disagree about a global model: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
+      description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Federation'. `ckptmon ack` ends this alert.
+      runbook: docs/runbook.md#ckptmonglobalmodeldiffers
 - name: ckptmon-daemon
   rules:
   - alert: CkptmonDown
@@ -368,6 +388,7 @@ groups:
       time() - ckptmon_last_scan_timestamp_seconds
         > ignoring (folder) group_left () (3 * ckptmon_rescan_interval_seconds + 300)
       unless ignoring (mode) ckptmon_watch_mode{mode="absent"} == 1
+      unless ckptmon_bucket_up == 0
     for: 5m
     labels:
       severity: critical
@@ -384,6 +405,15 @@ groups:
       summary: The watched folder {{ .Labels.folder }} is absent at {{ or .Labels.site .Labels.instance }}
       description: It is not made yet, or was moved or unmounted. The log's `watching` event has the path and the reason.
       runbook: docs/runbook.md#ckptmonfolderabsent
+  - alert: CkptmonBucketAway
+    expr: ckptmon_bucket_up == 0
+    for: 10m
+    labels:
+      severity: critical
+    annotations:
+      summary: The bucket of {{ .Labels.folder }} cannot be listed at {{ or .Labels.site .Labels.instance }}
+      description: New checkpoints there go unseen. The log says whether it is away, missing, or refuses the credentials.
+      runbook: docs/runbook.md#ckptmonbucketaway
   - alert: CkptmonFoldersUnreadable
     expr: ckptmon_unreadable_folders > 0
     for: 10m
@@ -454,6 +484,15 @@ groups:
       summary: Calls of the webhook fail at {{ or .Labels.site .Labels.instance }}
       description: 'Someone may not have heard of a finding: run `ckptmon findings`. The log''s `webhook_failed` events say why.'
       runbook: docs/runbook.md#ckptmonwebhookfailing
+  - alert: CkptmonUpstreamDown
+    expr: ckptmon_upstream_up == 0
+    for: 15m
+    labels:
+      severity: warning
+    annotations:
+      summary: Uploads to the central server fail at {{ or .Labels.site .Labels.instance }}
+      description: The site is still watched, but the central server does not hear of it. Rows wait here. The log says why.
+      runbook: docs/runbook.md#ckptmonupstreamdown
   - alert: CkptmonNotifyFailing
     expr: increase(ckptmon_notify_failures_total[15m]) > 0
     for: 1m

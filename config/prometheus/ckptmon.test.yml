@@ -344,3 +344,20 @@ tests:
         expr: *firing
         exp_samples:
           - { labels: '{alertname="CkptmonUpstreamDown", severity="warning"}', value: 1 }
+
+  - name: a bucket stays away, which is no hung scan, and another is throttled for a moment
+    interval: 1m
+    input_series:
+      - { series: 'up{job="ckptmon", instance="a"}', values: 1x90 }
+      - { series: 'ckptmon_rescan_interval_seconds', values: 15x30 }
+      - { series: 'ckptmon_last_scan_timestamp_seconds{folder="away"}', values: 0x30 }
+      - { series: 'ckptmon_bucket_up{folder="away"}', values: 0x30 }
+      - { series: 'ckptmon_bucket_up{folder="throttled"}', values: 0x3 1x26 }
+    promql_expr_test:
+      - eval_time: 9m
+        expr: *firing
+        exp_samples: []
+      - eval_time: 20m
+        expr: *firing
+        exp_samples:
+          - { labels: '{alertname="CkptmonBucketAway", severity="critical", folder="away"}', value: 1 }

@@ -31,7 +31,6 @@ from monitor.store.schema import (
 )
 from monitor.store.states import Cause
 
-JUDGED = UpdateState.JUDGED
 GLOBAL = ""
 """In place of a client's name, for the global model's step."""
 SHARED = ""

@@ -10,7 +10,7 @@ from config.generator.alerts import GROUPS, alert_name
 from monitor.rules.settings import Rules
 from monitor.store.overview import Overview
 from monitor.web import metrics
-from monitor.web.health import DaemonMonitor, Health
+from monitor.web.health import DaemonMonitor, Health, UpstreamHealth
 from tests.operations.servers import CONFIG, ROOT, sample
 from tests.support.commands import program
 
@@ -20,9 +20,10 @@ DASHBOARDS = sorted((CONFIG / "grafana/dashboards").glob("*.json"))
 
 def exported():
     """The type of each metric, by its name."""
-    health = Health(0, 0, 0, True, 0, 0, {})
+    health = Health(0, 0, 0, True, 0, 0, {}, upstream=UpstreamHealth(True, 0))
     families = [
         metrics.of_database(True),
+        metrics.of_parts({}, True),
         *metrics.of_daemon(health),
         *metrics.of_history(Overview(), 0),
         *DaemonMonitor(lambda: health, lambda: True).diff_duration.collect(),

@@ -14,8 +14,8 @@ from monitor.rules.problem import Problem
 _VERSION = 2
 """Release 0.1 stored no version."""
 _LARGEST_MAGNITUDE = 3e38
-_LEARNED_NORMS = ("update_spike", "diverging", "outlier", "not_training", "frozen_changed", "restarted")
-"""The rules that judge against what was usual in the stream."""
+_NEVER_INTENDED = ("non_finite", "invalid_tensor")
+"""No model can use such weights. Every other rule judges against the stream's past."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -54,9 +54,9 @@ class StreamState:
         return replace(self, names=names, rules=rules)
 
     def without_baselines(self) -> Self:
-        """Forget what was usual, after a change that was intended."""
-        rules = {name: state for name, state in self.rules.items() if name not in _LEARNED_NORMS}
-        problems = [problem for problem in self.problems if problem.rule not in _LEARNED_NORMS]
+        """Forget what was usual, after a change that was intended. That ends the damage measured against it."""
+        rules = {name: state for name, state in self.rules.items() if name in _NEVER_INTENDED}
+        problems = [problem for problem in self.problems if problem.rule in _NEVER_INTENDED]
         return replace(self, rules=rules, problems=problems)
 
     def to_bytes(self) -> bytes:

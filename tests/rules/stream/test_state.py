@@ -43,12 +43,26 @@ def test_judging_leaves_the_given_state_as_it_was():
         assert given.to_bytes() == before
 
 
-def test_forgetting_the_baselines_ends_the_damage():
-    run, state = altered(lambda _, value, __: 10 * value, 7), StreamState()
-    for old, new in pairwise(run):
-        evidence = Evidence(comparison(old, new), True, span=1)
-        problems, state = judge(evidence, state, Rules())
-    assert (len(problems), judge(evidence, state.without_baselines(), Rules())[0]) == (1, [])
+@pytest.mark.parametrize(
+    ("change", "rule", "ends"),
+    [
+        (lambda _, value, __: 10 * value, "update_spike", True),
+        (lambda _, value, __: 0 * value, "zeroed", True),
+        (lambda _, __, before: before, "not_training", True),
+        (lambda _, value, __: np.where(value == value.max(), 50, value), "outlier", True),
+        (lambda save, value, _: value * 1.6 ** (save - 6), "diverging", True),
+        (lambda _, value, __: value * np.nan, "non_finite", False),
+        (lambda _, value, __: value[:0], "invalid_tensor", False),
+    ],
+)
+def test_forgetting_the_baselines_ends_the_damage_that_can_be_intended(change, rule, ends):
+    state = StreamState()
+    for old, new in pairwise(altered(change, 7)):
+        evidence, before = Evidence(comparison(old, new), True, span=1), state
+        problems, state = judge(evidence, before, Rules())
+    assert rule in [problem.rule for problem in problems if problem.damages]
+    after, _ = judge(evidence, before.without_baselines(), Rules())
+    assert [(problem.rule, problem.saves_ago) for problem in after] == ([] if ends else [(rule, 5)])
 
 
 def test_the_state_takes_few_bytes_for_each_tensor():

@@ -524,6 +524,43 @@ groups:
       summary: 'The weights went back to an earlier checkpoint''s: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
       description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Stream'. `ckptmon ack` ends this alert.
       runbook: docs/runbook.md#ckptmonrollback
+  - uid: CkptmonSiteSilent
+    title: CkptmonSiteSilent
+    condition: B
+    data:
+    - datasourceUid: ckptmon-prometheus
+      model:
+        expr: |-
+          group without () (
+          time() - ckptmon_last_finding_timestamp_seconds{rule="site_silent"} < 900
+          or
+          last_over_time(ckptmon_findings_open{rule="site_silent"}[5m]) > 0
+            and last_over_time(ckptmon_findings_open{rule="site_silent"}[5m] offset 2m) > 0
+          )
+        refId: A
+        instant: true
+        range: false
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A > 0
+        refId: B
+        type: math
+      refId: B
+      relativeTimeRange:
+        from: 0
+        to: 0
+    noDataState: OK
+    execErrState: KeepLast
+    for: 0s
+    labels: {}
+    annotations:
+      summary: 'A site has stopped uploading: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
+      description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Stream'. `ckptmon ack` ends this alert.
+      runbook: docs/runbook.md#ckptmonsitesilent
   - uid: CkptmonSnapshotSpace
     title: CkptmonSnapshotSpace
     condition: B
@@ -791,10 +828,10 @@ groups:
       model:
         expr: |-
           group without () (
-          time() - ckptmon_last_finding_timestamp_seconds{rule!~"bad_checkpoint|check_failed|diverging|frozen_changed|invalid_tensor|non_finite|not_training|optimizer_reset|outlier|overdue|probe_failed|replicas_differ|restarted|rollback|snapshot_space|stalled|structure_changed|too_many_streams|update_spike|verify_failed|zeroed|aggregation_mismatch|client_buffers|client_collusion|client_direction|client_duplicate|client_idle|client_missing|client_norm|client_outlier|client_stale|client_weight"} < 900
+          time() - ckptmon_last_finding_timestamp_seconds{rule!~"bad_checkpoint|check_failed|diverging|frozen_changed|invalid_tensor|non_finite|not_training|optimizer_reset|outlier|overdue|probe_failed|replicas_differ|restarted|rollback|site_silent|snapshot_space|stalled|structure_changed|too_many_streams|update_spike|verify_failed|zeroed|aggregation_mismatch|client_buffers|client_collusion|client_direction|client_duplicate|client_idle|client_missing|client_norm|client_outlier|client_stale|client_weight|global_model_differs"} < 900
           or
-          last_over_time(ckptmon_findings_open{rule!~"bad_checkpoint|check_failed|diverging|frozen_changed|invalid_tensor|non_finite|not_training|optimizer_reset|outlier|overdue|probe_failed|replicas_differ|restarted|rollback|snapshot_space|stalled|structure_changed|too_many_streams|update_spike|verify_failed|zeroed|aggregation_mismatch|client_buffers|client_collusion|client_direction|client_duplicate|client_idle|client_missing|client_norm|client_outlier|client_stale|client_weight"}[5m]) > 0
-            and last_over_time(ckptmon_findings_open{rule!~"bad_checkpoint|check_failed|diverging|frozen_changed|invalid_tensor|non_finite|not_training|optimizer_reset|outlier|overdue|probe_failed|replicas_differ|restarted|rollback|snapshot_space|stalled|structure_changed|too_many_streams|update_spike|verify_failed|zeroed|aggregation_mismatch|client_buffers|client_collusion|client_direction|client_duplicate|client_idle|client_missing|client_norm|client_outlier|client_stale|client_weight"}[5m] offset 2m) > 0
+          last_over_time(ckptmon_findings_open{rule!~"bad_checkpoint|check_failed|diverging|frozen_changed|invalid_tensor|non_finite|not_training|optimizer_reset|outlier|overdue|probe_failed|replicas_differ|restarted|rollback|site_silent|snapshot_space|stalled|structure_changed|too_many_streams|update_spike|verify_failed|zeroed|aggregation_mismatch|client_buffers|client_collusion|client_direction|client_duplicate|client_idle|client_missing|client_norm|client_outlier|client_stale|client_weight|global_model_differs"}[5m]) > 0
+            and last_over_time(ckptmon_findings_open{rule!~"bad_checkpoint|check_failed|diverging|frozen_changed|invalid_tensor|non_finite|not_training|optimizer_reset|outlier|overdue|probe_failed|replicas_differ|restarted|rollback|site_silent|snapshot_space|stalled|structure_changed|too_many_streams|update_spike|verify_failed|zeroed|aggregation_mismatch|client_buffers|client_collusion|client_direction|client_duplicate|client_idle|client_missing|client_norm|client_outlier|client_stale|client_weight|global_model_differs"}[5m] offset 2m) > 0
           )
         refId: A
         instant: true
@@ -1232,6 +1269,43 @@ groups:
       summary: 'A client has the wrong weight in the global model: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
       description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Federation'. `ckptmon ack` ends this alert.
       runbook: docs/runbook.md#ckptmonclientweight
+  - uid: CkptmonGlobalModelDiffers
+    title: CkptmonGlobalModelDiffers
+    condition: B
+    data:
+    - datasourceUid: ckptmon-prometheus
+      model:
+        expr: |-
+          group without () (
+          time() - ckptmon_last_finding_timestamp_seconds{rule="global_model_differs"} < 900
+          or
+          last_over_time(ckptmon_findings_open{rule="global_model_differs"}[5m]) > 0
+            and last_over_time(ckptmon_findings_open{rule="global_model_differs"}[5m] offset 2m) > 0
+          )
+        refId: A
+        instant: true
+        range: false
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A > 0
+        refId: B
+        type: math
+      refId: B
+      relativeTimeRange:
+        from: 0
+        to: 0
+    noDataState: OK
+    execErrState: KeepLast
+    for: 0s
+    labels: {}
+    annotations:
+      summary: 'Two sites disagree about a global model: {{ .Labels.stream }} at {{ or .Labels.site .Labels.instance }}'
+      description: For the step, the tensors and the last good checkpoint, run `ckptmon findings` (with --all if it has closed), or see the findings table of the dashboard 'ckptmon / Federation'. `ckptmon ack` ends this alert.
+      runbook: docs/runbook.md#ckptmonglobalmodeldiffers
 - orgId: 1
   name: ckptmon-daemon
   folder: ckptmon
@@ -1353,6 +1427,7 @@ groups:
           time() - ckptmon_last_scan_timestamp_seconds
             > ignoring (folder) group_left () (3 * ckptmon_rescan_interval_seconds + 300)
           unless ignoring (mode) ckptmon_watch_mode{mode="absent"} == 1
+          unless ckptmon_bucket_up == 0
           )
         refId: A
         instant: true
@@ -1414,6 +1489,41 @@ groups:
       summary: The watched folder {{ .Labels.folder }} is absent at {{ or .Labels.site .Labels.instance }}
       description: It is not made yet, or was moved or unmounted. The log's `watching` event has the path and the reason.
       runbook: docs/runbook.md#ckptmonfolderabsent
+  - uid: CkptmonBucketAway
+    title: CkptmonBucketAway
+    condition: B
+    data:
+    - datasourceUid: ckptmon-prometheus
+      model:
+        expr: |-
+          group without () (
+          ckptmon_bucket_up == 0
+          )
+        refId: A
+        instant: true
+        range: false
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A > 0
+        refId: B
+        type: math
+      refId: B
+      relativeTimeRange:
+        from: 0
+        to: 0
+    noDataState: OK
+    execErrState: KeepLast
+    for: 10m
+    labels:
+      severity: critical
+    annotations:
+      summary: The bucket of {{ .Labels.folder }} cannot be listed at {{ or .Labels.site .Labels.instance }}
+      description: New checkpoints there go unseen. The log says whether it is away, missing, or refuses the credentials.
+      runbook: docs/runbook.md#ckptmonbucketaway
   - uid: CkptmonFoldersUnreadable
     title: CkptmonFoldersUnreadable
     condition: B
@@ -1665,6 +1775,41 @@ groups:
       summary: Calls of the webhook fail at {{ or .Labels.site .Labels.instance }}
       description: 'Someone may not have heard of a finding: run `ckptmon findings`. The log''s `webhook_failed` events say why.'
       runbook: docs/runbook.md#ckptmonwebhookfailing
+  - uid: CkptmonUpstreamDown
+    title: CkptmonUpstreamDown
+    condition: B
+    data:
+    - datasourceUid: ckptmon-prometheus
+      model:
+        expr: |-
+          group without () (
+          ckptmon_upstream_up == 0
+          )
+        refId: A
+        instant: true
+        range: false
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A > 0
+        refId: B
+        type: math
+      refId: B
+      relativeTimeRange:
+        from: 0
+        to: 0
+    noDataState: OK
+    execErrState: KeepLast
+    for: 15m
+    labels:
+      severity: warning
+    annotations:
+      summary: Uploads to the central server fail at {{ or .Labels.site .Labels.instance }}
+      description: The site is still watched, but the central server does not hear of it. Rows wait here. The log says why.
+      runbook: docs/runbook.md#ckptmonupstreamdown
   - uid: CkptmonNotifyFailing
     title: CkptmonNotifyFailing
     condition: B
