@@ -166,7 +166,7 @@ def serve(descriptor: int) -> None:
     with suppress(EOFError, ConnectionError):
         channel.send(None)
         while True:
-            channel.send(_outcome(channel.recv_bytes(), channel))
+            channel.send((*_outcome(channel.recv_bytes(), channel), traffic.take()))
             if not channel.poll():
                 release_freed_memory()
 
