@@ -13,7 +13,7 @@ from contextlib import closing
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from benchmarks.health.plans import BLOCKS, plans
+from benchmarks.health.plans import BLOCKS, REPORTED_ROUND, plans
 from benchmarks.health.report import Finding, report
 from benchmarks.health.training import losses_file, train_missing
 
@@ -64,7 +64,7 @@ def judge(root, runs):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--round", type=int, default=1, help="0 holds the runs that the rules were tuned on")
+    parser.add_argument("--round", type=int, default=REPORTED_ROUND, help="earlier rounds are for tuning")
     options = parser.parse_args()
     root, runs = options.folder.resolve() / str(options.round), list(plans(options.round))
     train_missing(root, options.round)

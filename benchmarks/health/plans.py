@@ -4,16 +4,18 @@ import math
 import random
 from dataclasses import dataclass, replace
 
-FAMILIES = ("llama", "mixtral", "ema", "cnn", "lora", "finetune", "opt")
-HELD_OUT_FAMILY = "opt"
+FAMILIES = ("neox", "llama", "mixtral", "ema", "cnn", "lora", "finetune")
+HELD_OUT_FAMILY = "neox"
 """No threshold was tuned on this architecture."""
+REPORTED_ROUND = 3
+"""Its seeds were first trained after the last change to a threshold. Raise it when you tune a rule on this round."""
 PRETRAINED = ("lora", "finetune")
 
 # For each family, the block that faults go into and a weight matrix in it.
 BLOCKS = {
     "llama": ("model.layers.1.mlp.", "up_proj.weight"),
     "mixtral": ("model.layers.1.self_attn.", "v_proj.weight"),
-    "opt": ("model.decoder.layers.1.fc1.", "weight"),
+    "neox": ("gpt_neox.layers.1.mlp.dense_h_to_4h.", "weight"),
     "finetune": ("bert.encoder.layer.3.intermediate.", "dense.weight"),
     "lora": ("base_model.model.transformer.h.3.attn.c_attn.", "lora_A.default.weight"),
     "ema": ("net.hidden.", "weight"),
@@ -21,30 +23,30 @@ BLOCKS = {
 }
 
 # Families that each fault is injected into, and the rules that name it rightly.
-_SMALL = ("llama", "mixtral", "ema", "cnn", "opt")
+_SMALL = ("llama", "mixtral", "ema", "cnn", "neox")
 _JUMPS = ("diverging", "update_spike")
 FAULTS = {
     "layer_freezes": ((*_SMALL, "finetune"), ("not_training",)),
-    "layer_only_decays": (("llama", "cnn", "opt"), ("not_training",)),
+    "layer_only_decays": (("llama", "cnn", "neox"), ("not_training",)),
     "left_out_of_optimizer": (_SMALL, ("not_training",)),
     "lora_b_stays_zero": (("lora",), ("not_training",)),
-    "bfloat16_norms_stuck": (("llama", "opt"), ("not_training",)),
+    "bfloat16_norms_stuck": (("llama", "neox"), ("not_training",)),
     "experts_die": (("mixtral",), ("not_training",)),
     "fused_experts_die": (("mixtral",), ("not_training",)),
     "ema_never_moves": (("ema",), ("not_training",)),
-    "frozen_layer_moves": (("llama", "cnn", "opt"), ("frozen_changed",)),
+    "frozen_layer_moves": (("llama", "cnn", "neox"), ("frozen_changed",)),
     "rate_creeps_up": ((*_SMALL, "lora"), _JUMPS),
-    "rate_far_too_high": (("llama", "mixtral", "opt"), _JUMPS),
+    "rate_far_too_high": (("llama", "mixtral", "neox"), _JUMPS),
     "one_tensor_grows": (_SMALL, _JUMPS),
     "top_exponent_bit_flips": (_SMALL, ("outlier", "non_finite")),  # it can overflow before the next save
     "one_value_times_256": ((*_SMALL, "finetune"), ("outlier",)),
-    "three_rows_times_20": (("llama", "mixtral", "opt", "finetune"), ("outlier",)),
+    "three_rows_times_20": (("llama", "mixtral", "neox", "finetune"), ("outlier",)),
     "negative_variance": (("cnn",), ("invalid_tensor",)),
-    "weights_saved_empty": (("llama", "opt"), ("invalid_tensor",)),
+    "weights_saved_empty": (("llama", "neox"), ("invalid_tensor",)),
     "starts_again": ((*_SMALL, "lora"), ("restarted",)),
     "starts_from_other_weights": (_SMALL, ("restarted",)),
     "loads_an_old_save": (_SMALL, ("restarted",)),
-    "optimizer_state_lost": (("llama", "ema", "opt"), ("optimizer_reset",)),
+    "optimizer_state_lost": (("llama", "ema", "neox"), ("optimizer_reset",)),
 }
 FROM_THE_START = {
     *("left_out_of_optimizer", "lora_b_stays_zero", "bfloat16_norms_stuck", "ema_never_moves"),
@@ -54,7 +56,7 @@ NOTES = {"left_out_of_optimizer", "bfloat16_norms_stuck", "ema_never_moves"}
 """These look like a deliberate freeze, so the right answer is a note."""
 
 _RATES = {"lora": (1e-4, 1e-3), "finetune": (1e-5, 1e-4), "cnn": (5e-4, 5e-3), "ema": (5e-4, 5e-3)}
-_HEALTHY_RUNS = {"llama": 22, "mixtral": 16, "ema": 18, "cnn": 18, "opt": 20, "lora": 3, "finetune": 3}
+_HEALTHY_RUNS = {"llama": 22, "mixtral": 16, "ema": 18, "cnn": 18, "neox": 20, "lora": 3, "finetune": 3}
 _SCHEDULES = ("cosine", "linear", "constant", "restarts", "inverse_sqrt", "stable_then_decay", "step")
 
 
@@ -123,7 +125,7 @@ def plan(family, fault, number, round_):
         warm_up=draw.choice([0, 0.03, 0.1, 0.3]),
         weight_decay=draw.choice([0, 5e-4] if sgd else [0, 0.01, 0.1]),
         sgd=sgd,
-        saves_bfloat16=family in ("llama", "mixtral", "opt") and draw.random() < 0.25,
+        saves_bfloat16=family in ("llama", "mixtral", "neox") and draw.random() < 0.25,
         fused=draw.random() < 0.5,
         has_frozen_layer=not is_large and draw.random() < 0.15,
     )
@@ -155,8 +157,8 @@ def _with_fault(made, draw):
 
 
 def plans(round_):
-    """Each round has its own seeds and settings. Round 0 is for tuning, and leaves out one architecture."""
-    families = [family for family in FAMILIES if round_ or family != HELD_OUT_FAMILY]
+    """Each round has its own seeds and settings. Those before the reported one are for tuning, and lack one family."""
+    families = [family for family in FAMILIES if round_ >= REPORTED_ROUND or family != HELD_OUT_FAMILY]
     for family in families:
         yield from (plan(family, None, number, round_) for number in range(_HEALTHY_RUNS[family]))
         if family not in PRETRAINED:

@@ -22,9 +22,8 @@ def _make_model(plan):
     match plan.family:
         case "llama":
             return transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes))
-        case "opt":
-            widths = {"ffn_dim": sizes.pop("intermediate_size"), "max_position_embeddings": 4 * _LENGTH}
-            return transformers.OPTForCausalLM(transformers.OPTConfig(**sizes, **widths))
+        case "neox":
+            return transformers.GPTNeoXForCausalLM(transformers.GPTNeoXConfig(**sizes))
         case "mixtral":
             experts = {"num_local_experts": 4, "output_router_logits": True, "router_aux_loss_coef": 0.02}
             return transformers.MixtralForCausalLM(
