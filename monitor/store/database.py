@@ -4,9 +4,10 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
-from sqlalchemy import URL, Connection, Table
+from sqlalchemy import URL, Connection, Insert, Table
 from sqlalchemy.dialects import postgresql as postgresql_dialect
 from sqlalchemy.dialects import sqlite as sqlite_dialect
 from sqlalchemy.exc import DBAPIError, ProgrammingError
@@ -250,3 +251,11 @@ class Database:
 def upsert(connection: Connection, table: Table) -> postgresql_dialect.Insert | sqlite_dialect.Insert:
     """An INSERT that can say what to do on a conflict."""
     return sqlite_dialect.insert(table) if connection.dialect.name == "sqlite" else postgresql_dialect.insert(table)
+
+
+@cache
+def replacing(dialect: str, table: Table) -> Insert:
+    """An INSERT that replaces the row with the same primary key. Building one takes longer than running it."""
+    insert = sqlite_dialect.insert(table) if dialect == "sqlite" else postgresql_dialect.insert(table)
+    others = {column.name: insert.excluded[column.name] for column in table.columns if not column.primary_key}
+    return insert.on_conflict_do_update(index_elements=list(table.primary_key), set_=others)

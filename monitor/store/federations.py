@@ -3,10 +3,10 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from sqlalchemy import ColumnElement, Connection, Insert, Table, bindparam, func, literal, select
+from sqlalchemy import ColumnElement, Connection, bindparam, func, literal, select
 
 from monitor.store import findings, streams
-from monitor.store.database import upsert
+from monitor.store.database import replacing, upsert
 from monitor.store.federation_rows import (
     AwaitingCheckpoint,
     FederationRow,
@@ -41,6 +41,7 @@ UPDATES = RowMapping(update, UpdateRow)
 ROUNDS = RowMapping(round_, RoundRow)
 
 _f, _u = federation.c, update.c
+_BY_ID = FEDERATIONS.select.where(_f.id == bindparam("id"))
 _NAMED = FEDERATIONS.select.where(_f.site == bindparam("site"), _f.name == bindparam("name"))
 _IN_ROUND = UPDATES.select.where(_u.federation_id == bindparam("of"), _u.round == bindparam("number"))
 _OF_CLIENT = _IN_ROUND.where(_u.client == bindparam("who"))
@@ -54,19 +55,12 @@ _VERDICT_COLUMNS = (
 _NAMES_AT_ONCE = 10_000  # both databases limit the count of parameters
 
 
-def _replacing(connection: Connection, table: Table) -> Insert:
-    """An insert that replaces the row with the same primary key."""
-    insert = upsert(connection, table)
-    others = {column.name: insert.excluded[column.name] for column in table.columns if not column.primary_key}
-    return insert.on_conflict_do_update(index_elements=list(table.primary_key), set_=others)
-
-
 def named(connection: Connection, site: str, name: str) -> FederationRow | None:
     return FEDERATIONS.first(connection, _NAMED, {"site": site, "name": name})
 
 
 def by_id(connection: Connection, federation_id: int) -> FederationRow:
-    return FEDERATIONS.all(connection, FEDERATIONS.select.where(_f.id == federation_id))[0]
+    return FEDERATIONS.all(connection, _BY_ID, {"id": federation_id})[0]
 
 
 def create(connection: Connection, site: str, name: str) -> FederationRow:
@@ -92,10 +86,11 @@ def add_vote(connection: Connection, federation_id: int, vote: int) -> None:
 
 def put_update(connection: Connection, row: UpdateRow) -> None:
     """Store an update. One that the client sent before for the same round is kept as superseded."""
-    if row.client != GLOBAL:
+    key = {"of": row.federation_id, "number": row.round, "who": row.client}
+    if row.client != GLOBAL and UPDATES.first(connection, _OF_CLIENT, key):
         same = (_u.federation_id == row.federation_id) & (_u.round == row.round) & (_u.client == row.client)
         _keep_as_superseded(connection, same & (_u.checkpoint_id != row.checkpoint_id), row.recorded_at)
-    connection.execute(_replacing(connection, update), UPDATES.values(row))
+    connection.execute(replacing(connection.dialect.name, update), UPDATES.values(row))
 
 
 def _keep_as_superseded(connection: Connection, which: ColumnElement[bool], now: float) -> None:
@@ -193,7 +188,7 @@ def give_up(connection: Connection, checkpoint_id: int) -> None:
 
 
 def put_round(connection: Connection, row: RoundRow) -> None:
-    connection.execute(_replacing(connection, round_), ROUNDS.values(row))
+    connection.execute(replacing(connection.dialect.name, round_), ROUNDS.values(row))
 
 
 def memory(connection: Connection, federation_id: int) -> bytes | None:
@@ -220,7 +215,7 @@ def client_memories(connection: Connection, federation_id: int, clients: Collect
 def save_client_memories(connection: Connection, federation_id: int, changed: Mapping[str, bytes]) -> None:
     rows = [{"federation_id": federation_id, "client": client, "memory": stored} for client, stored in changed.items()]
     if rows:
-        connection.execute(_replacing(connection, client_memory), rows)
+        connection.execute(replacing(connection.dialect.name, client_memory), rows)
 
 
 def forget(connection: Connection, federation_id: int, client: str | None) -> None:

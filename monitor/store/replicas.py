@@ -7,8 +7,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from hashlib import blake2b
 
-from sqlalchemy import Connection, func, select
+from sqlalchemy import Connection, bindparam, func, select
 
+from monitor.diff.names import layer_of
 from monitor.store import federations
 from monitor.store.database import upsert
 from monitor.store.federation_rows import RoundRow, UpdateRow
@@ -18,6 +19,15 @@ Figures = Mapping[str, object]
 _DESCRIPTION = ("name", "old_shape", "new_shape", "old_dtype", "new_dtype", "note")
 _STATISTICS = [column for column in tensor_diff.c if not column.primary_key]
 _DIFF_LINKS = ("id", "stream_id", "old_id", "new_id")
+_DIFF_OF = select(diff).where(diff.c.new_id == bindparam("checkpoint"))
+_UPDATE_OF = federations.UPDATES.select.select_from(
+    checkpoint.join(stream).join(
+        update,
+        (update.c.federation_id == stream.c.federation_id)
+        & (update.c.round == checkpoint.c.step)
+        & (update.c.client == func.coalesce(stream.c.client, "")),
+    )
+).where(checkpoint.c.id == bindparam("checkpoint"), update.c.checkpoint_id == checkpoint.c.id)
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,11 +39,7 @@ class StoredDiff:
 
 
 def update_of(connection: Connection, checkpoint_id: int) -> UpdateRow | None:
-    u, c = update.c, checkpoint.c
-    is_its_own = (u.federation_id == stream.c.federation_id) & (u.round == c.step)
-    joined = checkpoint.join(stream).join(update, is_its_own & (u.client == func.coalesce(stream.c.client, "")))
-    query = federations.UPDATES.select.select_from(joined).where(c.id == checkpoint_id, u.checkpoint_id == c.id)
-    return federations.UPDATES.first(connection, query)
+    return federations.UPDATES.first(connection, _UPDATE_OF, {"checkpoint": checkpoint_id})
 
 
 def round_of(connection: Connection, federation_id: int, number: int) -> RoundRow | None:
@@ -54,7 +60,7 @@ def replace_gates(connection: Connection, checkpoint_id: int, answers: Sequence[
 
 
 def diff_of(connection: Connection, checkpoint_id: int) -> StoredDiff | None:
-    row = connection.execute(select(diff).where(diff.c.new_id == checkpoint_id)).mappings().first()
+    row = connection.execute(_DIFF_OF, {"checkpoint": checkpoint_id}).mappings().first()
     if row is None:
         return None
     figures = {name: value for name, value in row.items() if name not in _DIFF_LINKS}
@@ -74,14 +80,15 @@ def tensor_rows(connection: Connection, diff_id: int, offset: int, most: int) ->
 
 
 def add_tensor_rows(connection: Connection, site: str, diff_id: int, rows: Sequence[Figures]) -> None:
-    """Each row has a tensor's description, its layer and its statistics."""
+    """Each row has a tensor's description and its statistics."""
     digests = [_digest(site, row) for row in rows]
     known = select(tensor.c.digest, tensor.c.id).where(tensor.c.digest.in_(digests))
     ids = dict(connection.execute(known).tuples().all())
     new = {digest: row for digest, row in zip(digests, rows, strict=True) if digest not in ids}
     if new:
         described = [
-            {"digest": key, **{name: row[name] for name in (*_DESCRIPTION, "layer")}} for key, row in new.items()
+            {"digest": key, "layer": layer_of(str(row["name"])), **{name: row[name] for name in _DESCRIPTION}}
+            for key, row in new.items()
         ]
         connection.execute(upsert(connection, tensor).on_conflict_do_nothing(), described)
         ids = dict(connection.execute(known).tuples().all())

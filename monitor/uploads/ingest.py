@@ -8,7 +8,6 @@ from typing import TypeVar, cast
 from sqlalchemy import Connection
 
 from monitor.config.settings import Settings
-from monitor.diff.names import layer_of
 from monitor.rules.registry import RULES
 from monitor.store import checkpoints, diffs, federations, findings, replicas, sites, streams
 from monitor.store.outbox import RowKind
@@ -238,4 +237,4 @@ def _take_diff(tx: UploadTransaction, record: protocol.Diff) -> None:
 def _stored_form(row: protocol.TensorRow) -> dict[str, object]:
     shapes = {"old_shape": row.old_shape, "new_shape": row.new_shape}
     texts = {key: None if shape is None else json.dumps(shape) for key, shape in shapes.items()}
-    return row.model_dump() | texts | {"layer": layer_of(row.name)}
+    return row.model_dump() | texts

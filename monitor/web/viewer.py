@@ -34,7 +34,7 @@ def create_viewer(backend: Backend) -> FastAPI:
     pages, turns = Pages(backend), Semaphore(_AT_ONCE)
     app = FastAPI(
         title="ckptmon",
-        summary="The JSON of `ckptmon status`, `findings` and `history`. It changes nothing.",
+        summary="The JSON of `ckptmon status`, `findings` and `history`, and at a server the uploads of sites.",
         version=version("checkpoint-monitor"),
         openapi_url=f"{api.PREFIX}/openapi.json",
         docs_url=None,  # both load their scripts from another site
