@@ -6,6 +6,7 @@ Only the transport is ours. A consortium can be copied between rounds, so that a
 import logging
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -16,7 +17,6 @@ import numpy as np
 import torch
 from flwr import app
 from flwr.serverapp import strategy as strategies
-from flwr.supercore.task_identity import TaskIdentity
 from sklearn.datasets import load_digits
 from torch import nn
 
@@ -25,7 +25,10 @@ from monitor.hooks import save_flower_rounds
 torch.set_num_threads(1)
 torch.backends.mkldnn.enabled = False  # its set-up costs more than these tiny convolutions
 logging.getLogger("flwr").setLevel(logging.ERROR)
-TaskIdentity._task_id = TaskIdentity._run_id = TaskIdentity._node_id = 1  # Flower's runtime would set these
+with suppress(ImportError):  # Flower 1.32 has no task identity; in later versions its runtime would set one
+    from flwr.supercore.task_identity import TaskIdentity
+
+    TaskIdentity._task_id = TaskIdentity._run_id = TaskIdentity._node_id = 1
 
 VARIANTS = (
     "plain",

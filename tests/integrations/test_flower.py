@@ -44,10 +44,13 @@ def assert_updates_are_as_sent(folder, rounds, names=NAMES):
 
 @pytest.fixture(autouse=True)
 def _task_identity(monkeypatch):
-    """Flower's runtime sets this before any message is made."""
-    identity = pytest.importorskip("flwr.supercore.task_identity").TaskIdentity
+    """Flower's runtime sets this before any message is made. Flower 1.32 has no such class."""
+    try:
+        from flwr.supercore.task_identity import TaskIdentity
+    except ImportError:
+        return
     for name in ("_task_id", "_run_id", "_node_id"):
-        monkeypatch.setattr(identity, name, 1)
+        monkeypatch.setattr(TaskIdentity, name, 1)
 
 
 class Grid:
