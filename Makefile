@@ -21,10 +21,10 @@ test-quick: .venv/.test
 demo: .venv/.run
 	$(BIN)/ckptmon demo --keep $(ARGS)
 
-lint: .venv/.test
+lint: .venv/.test .venv/.mypy
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	.venv/mypy/bin/mypy --python-executable $(BIN)/python
 	$(BIN)/lint-imports
 
 bench: .venv/.bench
@@ -39,6 +39,12 @@ $(BIN)/pip:
 
 .venv/.test: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable ".[test,lint]"
+	@touch $@
+
+# mypy has its own environment: Flower's pins would hold it at a version that misreads SQLAlchemy's row types.
+.venv/.mypy: | $(BIN)/pip
+	$(BIN)/python -m venv .venv/mypy
+	.venv/mypy/bin/pip install --quiet "mypy>=2" pydantic
 	@touch $@
 
 .venv/.bench: pyproject.toml | $(BIN)/pip

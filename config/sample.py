@@ -36,7 +36,7 @@ _EXAMPLES = {
     "tls_certificate": "server.pem",
     "tls_key": "server.key",
     "upstream": "https://ckptmon.example.org",
-    "upstream_token": "the token from `ckptmon token add`",
+    "upstream_token": "the-token-of-this-site",
     "upstream_ca": "consortium-ca.pem",
     "subtree": "ema",
     "global_pattern": "round-{round}/server.pt",

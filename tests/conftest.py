@@ -1,3 +1,4 @@
+import logging
 import os
 import sys
 
@@ -16,6 +17,12 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _default_log_level():
+    """A command that ran in this process may have set it."""
+    logging.getLogger("ckptmon").setLevel(logging.NOTSET)
 
 
 @pytest.hookimpl(wrapper=True)

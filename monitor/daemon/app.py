@@ -238,7 +238,7 @@ class Daemon:
         waiting_for = self._workers.waiting_for
         if waiting_for and not isinstance(waiting_for, DatabaseBusy | HistoryRewound):
             raise waiting_for
-        outage = next(filter(None, (watcher.outage for watcher in self._watchers.values())), None)
+        outage = next(filter(None, (each.outage or each.unavailable for each in self._watchers.values())), None)
         if error := outage or self._workers.unrecordable or self._follow_ups.error:
             raise error
         if not (is_backfilled and self._follow_ups.are_done()):

@@ -18,7 +18,8 @@ def reassign(connection: Connection, site: str, name: str, path: str) -> None:
 
 def claimed(connection: Connection, site: str) -> dict[str, str]:
     """Each name's path."""
-    return dict(connection.execute(select(folder.c.name, folder.c.path).where(folder.c.site == site)).tuples().all())
+    rows = connection.execute(select(folder.c.name, folder.c.path).where(folder.c.site == site))
+    return dict(rows.all())
 
 
 def is_claimed(connection: Connection, site: str, name: str) -> bool:

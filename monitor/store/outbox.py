@@ -47,7 +47,7 @@ def _existing_rows() -> dict[RowKind, Select[int, int]]:
 def all_keys(connection: Connection) -> Iterator[Key]:
     """The keys of the whole history, whether or not there is an upstream."""
     for kind, query in _existing_rows().items():
-        yield from (Key(kind, row_id, part) for row_id, part in sorted(connection.execute(query).tuples()))
+        yield from (Key(kind, row_id, part) for row_id, part in sorted(connection.execute(query)))
 
 
 def enable(connection: Connection, site: str) -> None:

@@ -83,7 +83,7 @@ def add_tensor_rows(connection: Connection, site: str, diff_id: int, rows: Seque
     """Each row has a tensor's description and its statistics."""
     digests = [_digest(site, row) for row in rows]
     known = select(tensor.c.digest, tensor.c.id).where(tensor.c.digest.in_(digests))
-    ids = dict(connection.execute(known).tuples().all())
+    ids = dict(connection.execute(known).all())
     new = {digest: row for digest, row in zip(digests, rows, strict=True) if digest not in ids}
     if new:
         described = [
@@ -91,7 +91,7 @@ def add_tensor_rows(connection: Connection, site: str, diff_id: int, rows: Seque
             for key, row in new.items()
         ]
         connection.execute(upsert(connection, tensor).on_conflict_do_nothing(), described)
-        ids = dict(connection.execute(known).tuples().all())
+        ids = dict(connection.execute(known).all())
     values = [
         {"diff_id": diff_id, "tensor_id": ids[digest], **{column.name: row[column.name] for column in _STATISTICS}}
         for digest, row in zip(digests, rows, strict=True)

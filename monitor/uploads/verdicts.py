@@ -60,7 +60,7 @@ def store_at_site(
 def _redaction(connection: Connection, site: str) -> Redaction:
     federations = select(stream.c.federation_id).where(stream.c.site == site)
     query = select(stream.c.site, stream.c.client).where(stream.c.federation_id.in_(federations))
-    parties = connection.execute(query.distinct()).tuples().all()
+    parties = connection.execute(query.distinct()).all()
     hidden = {name for party in parties if party[0] != site for name in party if name}
     return Redaction(hidden, kept={name for party in parties if party[0] == site for name in party if name})
 

@@ -180,6 +180,9 @@ def test_a_source_that_locates_its_runs_is_read_by_the_compiled_pass(tmp_path):
             part, within = divmod(start, half)
             return Contiguous(str(tmp_path / str(part)), 4 * within, self.dtype), half - within
 
+        def paths(self):
+            return [str(tmp_path / "0"), str(tmp_path / "1")]
+
         def read(self, files, start, out):
             self.reads += (start,)
             out[:] = values[start : start + len(out)]

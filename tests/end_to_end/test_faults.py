@@ -136,7 +136,7 @@ def test_a_lack_of_descriptors_is_not_the_files_fault(daemons):
     for process in processes[1:]:
         process.rlimit(psutil.RLIMIT_NOFILE, (3, limits[1]))
     step_file(daemon.root, 2)
-    daemon.wait(lambda: "out of resources" in health(daemon), "the part to be named")
+    daemon.wait(lambda: "stopped" in health(daemon) and "out of resources" in daemon.log(), "the part to be named")
     for process in processes[1:]:
         process.rlimit(psutil.RLIMIT_NOFILE, limits)
     assert (daemon.wait_recorded(2)[-1], daemon.findings()) == ((2, "ok"), [])

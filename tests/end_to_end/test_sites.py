@@ -27,7 +27,7 @@ def test_sites_and_a_server_find_what_one_daemon_finds(daemons, upstream, tmp_pa
         deliver(files, alone.root)
     alone.once()
     assert {row[:2] for row in alone.sql(FINDINGS)} >= {
-        ("client_missing", "client-4"),
+        ("client_missing", "client-5"),
         ("client_direction", "client-3"),
     }
 

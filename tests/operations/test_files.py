@@ -25,7 +25,7 @@ def exported():
         metrics.of_database(True),
         metrics.of_parts({}, True),
         *metrics.of_daemon(health),
-        *metrics.of_history(Overview(), 0),
+        *metrics.of_history(Overview(site_contacts={"oslo": 0.0}), 0),
         *DaemonMonitor(lambda: health, lambda: True).diff_duration.collect(),
     ]
     return {

@@ -173,6 +173,11 @@ def test_without_credentials_only_a_public_bucket_opens_and_the_least_policy_is_
 
 
 def test_a_bucket_in_another_region_is_followed(bucket, proxy):
-    moved = (301, "PermanentRedirect", {"x-amz-bucket-region": "ap-south-1"})
-    proxy.fault = lambda request: None if "/ap-south-1/" in request.headers["Authorization"] else moved
+    def as_s3_answers(request):
+        region = {"x-amz-bucket-region": "ap-south-1"}
+        if "/ap-south-1/" not in request.headers["Authorization"]:
+            return 301, "PermanentRedirect", region
+        return (200, "", region) if request.path == f"/{bucket.name}" else None
+
+    proxy.fault = as_s3_answers
     assert list(open_checkpoint(bucket.put("a.safetensors", SMALL)).tensors) == ["w"]

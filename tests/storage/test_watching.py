@@ -55,7 +55,7 @@ def test_slow_uploads_rotation_and_a_kill(daemon, bucket, proxy):
     for step in (40, 50):
         bucket.put_all(shards(step))
     assert daemon.wait_recorded(5) == [(step, "ok") for step in (10, 20, 30, 40, 50)]
-    assert daemon.pairs() == [(10, 20), (20, 30), (30, 40), (40, 50)]
+    assert daemon.pairs() == [(None, 10), (10, 20), (20, 30), (30, 40), (40, 50)]
     assert daemon.sql("select path from checkpoint_history where step = 50") == [(f"{bucket.url}/run/checkpoint-50",)]
     assert daemon.findings() == []
 
@@ -82,7 +82,7 @@ def test_an_overwritten_set_is_taken_only_when_all_of_it_is_new(daemon, bucket, 
         bucket.put(key, content)
         after_rescans(daemon, 4)
     assert [status for _, status in daemon.wait_recorded(2)] == ["ok", "ok"]
-    assert len(daemon.pairs()) == (snapshot == "copy")  # in place, the predecessor is overwritten
+    assert daemon.pairs()[1] == (1 if snapshot == "copy" else None, 2)  # in place, the predecessor is overwritten
 
 
 def test_expired_credentials_and_a_restart_of_the_server_are_waited_out(daemon, minio, bucket, proxy):
@@ -102,7 +102,7 @@ def test_expired_credentials_and_a_restart_of_the_server_are_waited_out(daemon, 
         minio.start()
     bucket.put_all(shards(3))
     assert daemon.wait_recorded(3) == [(1, "ok"), (2, "ok"), (3, "ok")]
-    assert (daemon.pairs(), daemon.findings(), daemon.metric("bucket_up")) == ([(1, 2), (2, 3)], [], 1)
+    assert (daemon.pairs(), daemon.findings(), daemon.metric("bucket_up")) == ([(None, 1), (1, 2), (2, 3)], [], 1)
 
 
 def put_large(bucket, steps):
@@ -115,7 +115,7 @@ def test_a_backfill_downloads_each_checkpoint_once(bucket, tmp_path):
     size = put_large(bucket, range(1, 6))
     daemon = watching(InProcessDaemon(tmp_path), bucket)
     daemon.once()
-    assert daemon.pairs() == [(1, 2), (2, 3), (3, 4), (4, 5)]
+    assert daemon.pairs() == [(None, 1), (1, 2), (2, 3), (3, 4), (4, 5)]
     assert size < traffic.take()[bucket.url, "bytes"] < 1.02 * size
     daemon.once()
     assert not traffic.take()[bucket.url, "bytes"]
@@ -128,7 +128,7 @@ def test_with_a_scheduler_no_weights_pass_through_the_daemon(bucket, tmp_path):
     with closing(LoopbackCluster(tmp_path / "cluster")) as cluster:
         daemon.flags = ["--scheduler", cluster.start(workers=1).address]
         daemon.once()
-    assert (daemon.pairs(), daemon.snapshots()) == ([(1, 2)], [])
+    assert (daemon.pairs(), daemon.snapshots()) == ([(None, 1), (1, 2)], [])
     assert traffic.take()[bucket.url, "bytes"] < 0.05 * size
 
 
@@ -142,6 +142,6 @@ def test_the_commands_take_urls(bucket):
     model = bucket.put("model.json", ckptmon("inspect", first, "--json").stdout.encode())
     ckptmon("check", second, "--model", model)
     ckptmon("verify", second, "--reference", first, exits=1)
-    assert "head.bias" in ckptmon("diff", first, second).stdout
+    assert "head.bias" in ckptmon("diff", first, second, exits=1).stdout
     assert "no such folder" in ckptmon("doctor", f"{bucket.url}/other", exits=2).stderr
     assert "no such bucket" in ckptmon("discover", f"{bucket.url}-other", exits=2).stderr

@@ -10,18 +10,18 @@ from tests.support.commands import ckptmon, free_port
 from tests.support.daemon import Daemon, save
 
 SHARED = 'federation.name = "trial"\nfederation.clients_save = "weights"\n'
-CLIENTS = {"oslo": ("client-0", "client-1"), "lima": ("client-2", "client-3"), "pune": ("client-4", "client-5")}
+CLIENTS = {"oslo": ("client-1", "client-2"), "lima": ("client-3", "client-4"), "pune": ("client-5", "client-6")}
 ROUNDS = 14
 
 
 def federation():
-    """Each round's files by name. client-3 turns bad in round 9, and client-4 stays away from round 12."""
+    """Each round's files by name. client-3 turns bad in round 9, and client-5 stays away from round 12."""
     for trained in simulate(Scenario(clients=6), [Fault("flip", "client-3", start=9)], ROUNDS):
-        number, clients = trained.number, dict(trained.clients)
+        number, clients = trained.number, dict(trained.client_weights)
         if number >= 12:
-            del clients["client-4"]
+            del clients["client-5"]
         files = {f"clients/{name}/round-{number}.safetensors": tensors for name, tensors in clients.items()}
-        yield files | {f"global/round-{number}.safetensors": trained.model}
+        yield files | {f"global/round-{number}.safetensors": trained.global_weights}
 
 
 def deliver(files, root, clients=None):

@@ -34,7 +34,7 @@ def test_the_api_gives_the_commands_json_whole_or_in_pages(client, recorded, rou
 
 def test_the_description_has_the_fields_of_the_answers(client):
     description = client.get("/api/v1/openapi.json").json()
-    assert list(description["paths"]) == ["/api/v1/status", "/api/v1/findings", "/api/v1/history"]
+    assert list(description["paths"]) == [f"/api/v1/{name}" for name in ("status", "findings", "history", "uploads")]
     for route, key, name in [
         ("status", "streams", "StreamStatus"),
         ("status", "federations", "FederationStatus"),

@@ -74,7 +74,7 @@ class FolderWatcher:
         """Changes that other threads ask for, which this watcher's own thread makes."""
         self._at_start, self._rescan_due = True, False
         self._busy_since: float | None = None
-        self._unavailable: ServiceUnavailable | None = None
+        self.unavailable: ServiceUnavailable | None = None
         self._last_scan_at = 0.0
         self._skipped: dict[str, str] = {}
         self._unread_runs: set[str] = set()
@@ -135,7 +135,7 @@ class FolderWatcher:
     def trouble(self) -> str | None:
         if self.is_stalled:
             return f"its folder has not answered for over {self._feed.stalled_after:g} s"
-        return str(error) if (error := self._unavailable) else None
+        return str(error) if (error := self.unavailable) else None
 
     def health(self) -> FolderHealth:
         feed, path = self._feed, printable(str(self.folder.path))
@@ -155,12 +155,16 @@ class FolderWatcher:
                     self._scan()
                     listing_took = time.monotonic() - started
                     pause = _AFTER_OUTAGE if self.outage else self._enqueuer.enqueue_ready(self._note_progress)
-                    self._unavailable = None
+                    if self.unavailable:
+                        logs.event("part_resumed", part=self.part)
+                    self.unavailable = None
                 except BucketUnavailable as error:
                     self._feed.note_outage(error)
                     listing_took, pause = 1.0, _AFTER_OUTAGE
                 except ServiceUnavailable as error:
-                    self._unavailable, self._rescan_due, listing_took, pause = error, True, 1.0, 0
+                    if not self.unavailable:
+                        logs.event("part_stopped", logging.ERROR, part=self.part, reason=error)
+                    self.unavailable, self._rescan_due, listing_took, pause = error, True, 1.0, 0
                     self._feed.coverage.note_gap(time.monotonic())
                 self._busy_since = None
                 if not (self._enqueuer.is_busy or self._rescan_due or self.is_settled.is_set()):

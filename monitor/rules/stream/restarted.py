@@ -58,7 +58,7 @@ def evaluate(context: Context, settings: RuleSettings) -> Iterator[Problem]:
         kept = len(saves) if context.went_back else nearest + 1
         save["move"], save["span"] = saves[nearest + 1]["move"], saves[nearest + 1]["span"]
         saves, sketches = saves[:kept], sketches[:kept]
-    elif why := _why_unrelated(context, saves, distances, cosine, growth):
+    elif why := _why_unrelated(context, saves, distances, cosine, growth, displaced):
         yield Problem(RULE.name, f"the run has started again: {why}", lasting=False, damages=True, new_attempt=True)
         context.explained[:] = True
         saves, sketches = [], sketches[:0]
@@ -88,15 +88,19 @@ def _earlier_save(context: Context, saves: list[Save], distances: Array) -> int 
     return nearest if is_jump or (is_far_back and step < last["step"]) else None
 
 
-def _why_unrelated(context: Context, saves: list[Save], distances: Array, cosine: float, growth: float) -> str | None:
+def _why_unrelated(
+    context: Context, saves: list[Save], distances: Array, cosine: float, growth: float, displaced: int
+) -> str | None:
     if not (saves and context.state.get("related")) or context.explained.all():
         return None
-    if cosine < _UNRELATED and growth < _MAX_GROWTH:
+    last, moves = saves[-1], [save["move"] for save in saves if save["move"]]
+    is_far_from_all = bool(moves) and distances.min() > 3 * max(moves[-3:])
+    # Sound weights are unrelated to damaged ones too, so after a fault the earlier saves must agree.
+    if cosine < _UNRELATED and growth < _MAX_GROWTH and (is_far_from_all or not displaced):
         return f"the weights are unrelated to the last checkpoint's (cosine {cosine:.2f})"
     # When the step goes back, the diff is against an earlier step or nothing, so only the sketches show the jump.
-    last, moves = saves[-1], [save["move"] for save in saves if save["move"]]
     is_other_base = (context.table.overall.l2_distance or 0) < distances[-1] / 2
-    if context.evidence.step < last["step"] and is_other_base and moves and distances.min() > 3 * max(moves[-3:]):
+    if context.evidence.step < last["step"] and is_other_base and is_far_from_all:
         return f"the step has gone back from {last['step']}, and the weights are far from those of every earlier save"
     return None
 

@@ -50,6 +50,7 @@ _BY_STATUS = {
     412: Cause.CHANGED,
     416: Cause.CHANGED,
     429: Cause.THROTTLED,
+    503: Cause.THROTTLED,  # the answer to a HEAD has no body to tell SlowDown from other causes
 }
 _BY_TEXT = {
     "Error performing token request": Cause.NO_TOKEN,
@@ -65,7 +66,7 @@ _MESSAGES = {
     Cause.NO_TOKEN: "no access token could be had; check the credentials, or log in again",
     Cause.WRONG_REGION: "the bucket is in another region; set AWS_REGION to it",
     Cause.WRONG_CLOCK: "this machine's clock is too far from the service's; set the clock",
-    Cause.THROTTLED: "the service is throttling requests; try again later",
+    Cause.THROTTLED: "the service is busy or throttling requests; try again later",
     Cause.SERVER_ERROR: "the service is failing; try again later",
     Cause.NO_CONNECTION: "the service cannot be reached, or cuts the connection; check the network and the endpoint",
 }

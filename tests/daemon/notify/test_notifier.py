@@ -11,7 +11,7 @@ from monitor.daemon.notify import target
 from monitor.daemon.notify.notifier import Notifier
 from monitor.daemon.notify.sender import Kind
 from monitor.errors import UserError
-from monitor.store import address, deliveries
+from monitor.store import address, deliveries, sites
 from monitor.store.database import Database, DatabaseBusy
 from monitor.store.mapping import RowMapping
 from monitor.store.rows import FindingRow, StreamRow
@@ -122,11 +122,14 @@ def test_a_locked_database_does_not_repeat_a_message(site):
 
 def test_a_process_handles_only_its_own_findings(site):
     site.add("ours"), site.add("other folder", folder="other"), site.add("other site", site="other")
+    site.add("uploaded", site="oslo")
+    with site.database.writing() as connection:
+        sites.locked(connection, "oslo", site.now)
     site.deliver(site.notifier(site=None))
-    assert site.queued() == (3, 0)
+    assert site.queued() == (4, 0)
     site.deliver(site.notifier(folders=["runs"]))
     site.deliver(site.notifier(site=None, webhook=site.webhook))
-    assert site.posted() == ["other folder", "other site"]
+    assert (site.posted(), site.queued()) == (["uploaded"], (2, 0))
 
 
 def test_names_stay_text_in_a_chat_tool(site):
