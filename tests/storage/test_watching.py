@@ -59,7 +59,7 @@ def test_slow_uploads_rotation_and_a_kill(daemon, bucket, proxy):
     assert daemon.sql("select path from checkpoint_history where step = 50") == [(f"{bucket.url}/run/checkpoint-50",)]
     assert daemon.findings() == []
 
-    daemon.wait(lambda: not daemon.sql("select 1 from follow_ups"))
+    daemon.wait(lambda: not daemon.sql("select 1 from ckptmon_follow_up"))
     after_rescans(daemon, 1)
     idle_from = len(proxy.requests)
     after_rescans(daemon, 3)
