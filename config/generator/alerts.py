@@ -146,7 +146,7 @@ _OF_DAEMON = [
         "CkptmonPartStopped",
         "ckptmon_part_up == 0",
         "The daemon's part {{ .Labels.part }} has stopped",
-        "The daemon runs, but this part of its work is not being done. Its /healthz and its log say why.",
+        "The daemon runs, but this part of its work is not being done. Its overview page and its log say why.",
         "2m",
         "critical",
     ),

@@ -439,7 +439,7 @@ groups:
       severity: critical
     annotations:
       summary: The daemon's part {{ .Labels.part }} has stopped at {{ or .Labels.site .Labels.instance }}
-      description: The daemon runs, but this part of its work is not being done. Its /healthz and its log say why.
+      description: The daemon runs, but this part of its work is not being done. Its overview page and its log say why.
       runbook: docs/runbook.md#ckptmonpartstopped
   - alert: CkptmonTensorsUnread
     expr: ckptmon_unread_tensors > 0

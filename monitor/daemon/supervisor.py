@@ -79,5 +79,5 @@ def exit_past_hung_threads() -> None:
 
 
 def describe(error: BaseException) -> str:
-    """An unforeseen error's kind. Its text may hold paths, which /healthz must not show; the log has it."""
+    """An unforeseen error's kind. Its text may be long or hold secrets; the log has it."""
     return type(error).__name__

@@ -26,13 +26,17 @@ def health(daemon):
         return f"{error.code} {error.read().decode()}"
 
 
-def test_folders_rotate_away_while_the_daemon_is_paused_and_sighup_is_ignored(daemon):
+@pytest.mark.parametrize("is_restarted", [False, True])
+def test_folders_rotate_away_while_the_daemon_is_paused_and_sighup_is_ignored(daemon, is_restarted):
     def train(step, before):
         save(daemon.root / f"checkpoint-{step}/model.safetensors", weights(step))
         shutil.rmtree(daemon.root / f"checkpoint-{before}", ignore_errors=True)
 
     train(7, None)
     daemon.start().wait_recorded(1)
+    if is_restarted:
+        daemon.stop()
+        daemon.start()
     daemon.process.send_signal(signal.SIGSTOP)
     for step, before in ((19, 7), (23, 19), (58, 23)):  # no stride would show these
         train(step, before)

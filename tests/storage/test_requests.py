@@ -181,3 +181,12 @@ def test_a_bucket_in_another_region_is_followed(bucket, proxy):
 
     proxy.fault = as_s3_answers
     assert list(open_checkpoint(bucket.put("a.safetensors", SMALL)).tensors) == ["w"]
+
+
+def test_gcs_is_listed_and_read_through_the_xml_api(bucket, proxy, monkeypatch):
+    monkeypatch.setenv("STORAGE_EMULATOR_HOST", proxy.endpoint)
+    monkeypatch.setenv("GCE_METADATA_HOST", proxy.endpoint.removeprefix("http://"))
+    make_public(bucket)
+    bucket.put_all({"run/1/model.safetensors": large(1), "run/2/model.safetensors": large(3)})
+    old, new = (f"gs://{bucket.name}/run/{step}" for step in (1, 2))
+    assert {each.max_abs_diff for each in diff_checkpoints(old, new)} == {2}

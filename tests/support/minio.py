@@ -67,7 +67,7 @@ class Minio:
         self._folder.cleanup()
 
     def new_bucket(self):
-        self.client.create_bucket(Bucket=(name := f"b-{uuid.uuid4().hex[:12]}"))
+        self.client.create_bucket(Bucket=(name := f"b{uuid.uuid4().hex[:12]}"))
         return Uploads(self.client, name)
 
 

@@ -49,8 +49,8 @@ def unseen_folders(changes: Changes) -> list[PurePath]:
 def _files_of_unseen_folders(changes: Changes, tracker: FileTracker) -> Iterator[str]:
     """For a folder like `checkpoint-500`, the file that its sibling `checkpoint-400` suggests that it held."""
     folders = unseen_folders(changes)
-    for last in tracker.last_taken.values() if folders else ():
-        entry, step = PurePath(last.candidate.files.entry_path), last.candidate.position.step
+    for last in tracker.last_listed.values() if folders else ():
+        entry, step = PurePath(last.files.entry_path), last.position.step
         for folder in folders:
             if step is not None and entry.parent.is_relative_to(folder.parent) and entry.parent != folder.parent:
                 sibling, *inside = entry.relative_to(folder.parent).parts

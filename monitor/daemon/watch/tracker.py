@@ -32,6 +32,8 @@ class FileTracker:
         self.waiting: dict[str, Waiting] = {}
         self.last_taken: dict[str, LastTaken] = {}
         """By stream."""
+        self.last_listed: dict[str, Candidate] = {}
+        """By stream: one of its checkpoints, also if it was taken before this process started."""
         self._taken: dict[str, KnownFiles] = {}
         """By path, as the database spells it. This only saves work; the database decides what is recorded."""
         self._copied_at_start = max(_COPIED_AT_START, keep_last)
@@ -62,6 +64,7 @@ class FileTracker:
         self._taken = {path: self._taken[path] for path in paths if path in self._taken}
         streams = {candidate.position.stream for candidate in present}
         self.last_taken = {stream: last for stream, last in self.last_taken.items() if stream in streams}
+        self.last_listed = {stream: last for stream, last in self.last_listed.items() if stream in streams}
 
     def observe(
         self,
@@ -77,7 +80,7 @@ class FileTracker:
         """
         found = []
         for candidate in candidates:
-            files = candidate.files
+            files, self.last_listed[candidate.position.stream] = candidate.files, candidate
             taken, before = self._taken.get(printable(files.path)), self.waiting.get(files.path)
             if taken and taken.signature == files.signature:
                 self.waiting.pop(files.path, None)

@@ -31,7 +31,7 @@ class Version:
     """A daemon was listening to file events when it was saved, and lived until everything had settled."""
     removed_at: float | None = None
     is_touched: bool = False
-    """Its times were changed since everything last settled, or before it was removed."""
+    """Its times were changed. That adds no row, so nothing shows when the daemon has taken note of it."""
     has_settled: bool = False
     """It was there at a moment when everything settled."""
 

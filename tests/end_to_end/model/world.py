@@ -187,7 +187,7 @@ class World:
         for trainer in self._trainers.values():
             for version in trainer.versions:
                 if version.removed_at is None:
-                    version.has_settled, version.is_touched = True, False
+                    version.has_settled = True
         self._since_settled, self._settled_at = [Operation("settle")], time.monotonic()
 
     def _wait_until_right(self):
