@@ -4,10 +4,10 @@ import math
 import random
 from dataclasses import dataclass, replace
 
-FAMILIES = ("neox", "llama", "mixtral", "ema", "cnn", "lora", "finetune")
-HELD_OUT_FAMILY = "neox"
+FAMILIES = ("phi", "llama", "mixtral", "ema", "cnn", "lora", "finetune")
+HELD_OUT_FAMILY = "phi"
 """No threshold was tuned on this architecture."""
-REPORTED_ROUND = 3
+REPORTED_ROUND = 4
 """Its seeds were first trained after the last change to a threshold. Raise it when you tune a rule on this round."""
 PRETRAINED = ("lora", "finetune")
 
@@ -15,7 +15,7 @@ PRETRAINED = ("lora", "finetune")
 BLOCKS = {
     "llama": ("model.layers.1.mlp.", "up_proj.weight"),
     "mixtral": ("model.layers.1.self_attn.", "v_proj.weight"),
-    "neox": ("gpt_neox.layers.1.mlp.dense_h_to_4h.", "weight"),
+    "phi": ("model.layers.1.mlp.fc1.", "weight"),
     "finetune": ("bert.encoder.layer.3.intermediate.", "dense.weight"),
     "lora": ("base_model.model.transformer.h.3.attn.c_attn.", "lora_A.default.weight"),
     "ema": ("net.hidden.", "weight"),
@@ -23,30 +23,30 @@ BLOCKS = {
 }
 
 # Families that each fault is injected into, and the rules that name it rightly.
-_SMALL = ("llama", "mixtral", "ema", "cnn", "neox")
+_SMALL = ("llama", "mixtral", "ema", "cnn", "phi")
 _JUMPS = ("diverging", "update_spike")
 FAULTS = {
     "layer_freezes": ((*_SMALL, "finetune"), ("not_training",)),
-    "layer_only_decays": (("llama", "cnn", "neox"), ("not_training",)),
+    "layer_only_decays": (("llama", "cnn", "phi"), ("not_training",)),
     "left_out_of_optimizer": (_SMALL, ("not_training",)),
     "lora_b_stays_zero": (("lora",), ("not_training",)),
-    "bfloat16_norms_stuck": (("llama", "neox"), ("not_training",)),
+    "bfloat16_norms_stuck": (("llama", "phi"), ("not_training",)),
     "experts_die": (("mixtral",), ("not_training",)),
     "fused_experts_die": (("mixtral",), ("not_training",)),
     "ema_never_moves": (("ema",), ("not_training",)),
-    "frozen_layer_moves": (("llama", "cnn", "neox"), ("frozen_changed",)),
+    "frozen_layer_moves": (("llama", "cnn", "phi"), ("frozen_changed",)),
     "rate_creeps_up": ((*_SMALL, "lora"), _JUMPS),
-    "rate_far_too_high": (("llama", "mixtral", "neox"), _JUMPS),
+    "rate_far_too_high": (("llama", "mixtral", "phi"), _JUMPS),
     "one_tensor_grows": (_SMALL, _JUMPS),
     "top_exponent_bit_flips": (_SMALL, ("outlier", "non_finite")),  # it can overflow before the next save
     "one_value_times_256": ((*_SMALL, "finetune"), ("outlier",)),
-    "three_rows_times_20": (("llama", "mixtral", "neox", "finetune"), ("outlier",)),
+    "three_rows_times_20": (("llama", "mixtral", "phi", "finetune"), ("outlier",)),
     "negative_variance": (("cnn",), ("invalid_tensor",)),
-    "weights_saved_empty": (("llama", "neox"), ("invalid_tensor",)),
+    "weights_saved_empty": (("llama", "phi"), ("invalid_tensor",)),
     "starts_again": ((*_SMALL, "lora"), ("restarted",)),
     "starts_from_other_weights": (_SMALL, ("restarted",)),
     "loads_an_old_save": (_SMALL, ("restarted",)),
-    "optimizer_state_lost": (("llama", "ema", "neox"), ("optimizer_reset",)),
+    "optimizer_state_lost": (("llama", "ema", "phi"), ("optimizer_reset",)),
 }
 FROM_THE_START = {
     *("left_out_of_optimizer", "lora_b_stays_zero", "bfloat16_norms_stuck", "ema_never_moves"),
@@ -56,7 +56,7 @@ NOTES = {"left_out_of_optimizer", "bfloat16_norms_stuck", "ema_never_moves"}
 """These look like a deliberate freeze, so the right answer is a note."""
 
 _RATES = {"lora": (1e-4, 1e-3), "finetune": (1e-5, 1e-4), "cnn": (5e-4, 5e-3), "ema": (5e-4, 5e-3)}
-_HEALTHY_RUNS = {"llama": 22, "mixtral": 16, "ema": 18, "cnn": 18, "neox": 20, "lora": 3, "finetune": 3}
+_HEALTHY_RUNS = {"llama": 22, "mixtral": 16, "ema": 18, "cnn": 18, "phi": 20, "lora": 3, "finetune": 3}
 _SCHEDULES = ("cosine", "linear", "constant", "restarts", "inverse_sqrt", "stable_then_decay", "step")
 
 
@@ -125,7 +125,7 @@ def plan(family, fault, number, round_):
         warm_up=draw.choice([0, 0.03, 0.1, 0.3]),
         weight_decay=draw.choice([0, 5e-4] if sgd else [0, 0.01, 0.1]),
         sgd=sgd,
-        saves_bfloat16=family in ("llama", "mixtral", "neox") and draw.random() < 0.25,
+        saves_bfloat16=family in ("llama", "mixtral", "phi") and draw.random() < 0.25,
         fused=draw.random() < 0.5,
         has_frozen_layer=not is_large and draw.random() < 0.15,
     )

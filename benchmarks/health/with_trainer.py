@@ -22,8 +22,8 @@ def _make_model(plan):
     match plan.family:
         case "llama":
             return transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes))
-        case "neox":
-            return transformers.GPTNeoXForCausalLM(transformers.GPTNeoXConfig(**sizes))
+        case "phi":
+            return transformers.PhiForCausalLM(transformers.PhiConfig(**sizes))
         case "mixtral":
             experts = {"num_local_experts": 4, "output_router_logits": True, "router_aux_loss_coef": 0.02}
             return transformers.MixtralForCausalLM(

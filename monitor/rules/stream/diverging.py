@@ -23,6 +23,8 @@ from monitor.util.text import counted
 _MIN_STREAK = 3
 _SMALL_WEIGHTS = 0.1
 """A root mean square up to this is ordinary for a whole model, however small it began."""
+_SMALL_BIAS = 1.0
+"""A bias is added to activations of about this size, so it may become far larger than the matrices."""
 _NEAR = 1.5
 """Within this factor, a norm is near its earlier size."""
 
@@ -89,12 +91,14 @@ def _typical_size(table: DiffTable, watched: Array) -> float:
 def _growing_norms(context: Context, settings: DivergingSettings, growth: Growth) -> _Divergence | None:
     table, streak, size = context.table, growth.norms, growth.new_norm / growth.root_size
     # In a warm-up, healthy tensors keep their rate for a while. But they also turn, and are not merely scaled.
-    is_excused = streak.is_early & ~np.append(table.update_cosine > 0.98, False)
+    turns = ~(table.update_cosine > 0.98)
+    is_excused = streak.is_early & np.append(turns, True)
     grows = (streak.saves >= _MIN_STREAK) & (streak.kept_rate > 0.9) & np.append(table.numel > 1, True)
     grows &= streak.factor > settings.norm_factor * np.where(is_excused, 2, 1)
     # A tensor that starts at zero can grow at any rate until it is as large as the others.
     typical = context.state["typical_size"]
-    grows &= size > per_tensor_and_model(context, 2 * typical, _SMALL_WEIGHTS)
+    may_be_bias = turns & table.per_form(lambda form: len(form.new_shape or ()) == 1, bool)
+    grows &= size > per_tensor_and_model(context, np.maximum(2 * typical, may_be_bias * _SMALL_BIAS), _SMALL_WEIGHTS)
     if not grows.any():
         return None
     where, at = _where(grows, streak.saves)
