@@ -29,6 +29,7 @@ _BEFORE = _EARLIER.where(_c.status == Status.OK).limit(bindparam("most"))
 _GOOD_BEFORE = _EARLIER.where(_c.good == true()).limit(bindparam("most"))
 _AT_POSITION = _IN_STREAM.where(_c.epoch == bindparam("epoch"), _c.step == bindparam("step"))
 _BY_ID = ROWS.select.where(_c.id == bindparam("id"))
+_LAST = ROWS.select.order_by(_c.id.desc()).limit(1)
 _UPDATE = checkpoint.update().where(_c.id == bindparam("row"))
 
 
@@ -105,7 +106,7 @@ def known_files(connection: Connection, site: str) -> dict[str, KnownFiles]:
 
 
 def last_recorded(connection: Connection) -> CheckpointRow | None:
-    return ROWS.first(connection, ROWS.select.order_by(_c.id.desc()).limit(1))
+    return ROWS.first(connection, _LAST)
 
 
 def insert(connection: Connection, row: CheckpointRow) -> int:

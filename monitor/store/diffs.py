@@ -16,6 +16,7 @@ from monitor.store.database import Database
 from monitor.store.schema import diff, stream, tensor, tensor_diff
 from monitor.util.text import printable
 
+_INSERT = diff.insert()
 _ROWS_AT_ONCE = 10_000
 """Turned into Python objects, and sent to the database."""
 _SQLITE_ROWS_AT_ONCE = 100
@@ -30,7 +31,7 @@ def insert(
     """Store a diff with a row for each tensor, and return its id."""
     links = {"stream_id": stream_id, "old_id": old_id, "new_id": new_id, "created_at": created_at, "pruned": False}
     values = links | asdict(table.summary) | asdict(table.overall)
-    key = connection.execute(diff.insert(), values).inserted_primary_key
+    key = connection.execute(_INSERT, values).inserted_primary_key
     assert key is not None
     diff_id: int = key[0]
     tensor_ids = _tensor_ids(connection, table)

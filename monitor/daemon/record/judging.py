@@ -38,7 +38,9 @@ class Judgement:
 def judge_checkpoint(
     tx: JobTransaction, diffed: Diffed, found: Classification, relatives: Relatives, recent: Sequence[CheckpointRow]
 ) -> Judgement:
-    stream, result, base = tx.stream(), diffed.result, diffed.base
+    # Superseding a row has changed the stream's.
+    stream = relatives.stream if relatives.stream and not found.supersedes else tx.stream()
+    result, base = diffed.result, diffed.base
     is_new, is_client, mirrors = found.kind is Kind.NEW, stream.client is not None, _mirrored_streams(tx)
     is_regular = mirrors is None and not is_client
     is_repeat = base is not None and result.fully_hashed and base.fingerprint == result.comparison.fingerprint

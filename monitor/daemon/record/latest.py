@@ -9,7 +9,7 @@ from monitor.util.text import printable
 
 
 def kind_counts(table: DiffTable) -> dict[str, int]:
-    return {kind.value: int(np.count_nonzero(table.is_kind(kind))) for kind in DiffKind}
+    return {kind.value: getattr(table.summary, kind.value) for kind in DiffKind}
 
 
 def latest_figures(table: DiffTable, row: CheckpointRow, occurred_at: float, before: Latest, max_layers: int) -> Latest:

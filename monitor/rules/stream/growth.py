@@ -3,6 +3,8 @@
 Each array here has an entry for each tensor, and a last one, at `MODEL`, for the whole model.
 """
 
+import math
+import sys
 from dataclasses import dataclass
 
 import numpy as np
@@ -83,18 +85,29 @@ def _is_warming_up(context: Context, growth: float) -> bool:
 
 def with_model(column: Array, judged: Array) -> Array:
     values = np.where(judged, column, 0)
-    return np.append(values, np.linalg.norm(values))
+    return _appended(values, math.sqrt(values @ values))
 
 
 def per_tensor_and_model(context: Context, tensors: Array | float, model: float) -> Array:
-    return np.append(np.broadcast_to(tensors, len(context.table)), model)
+    column = np.empty(len(context.table) + 1, np.result_type(tensors, model))
+    column[:MODEL], column[MODEL] = tensors, model
+    return column
 
 
 def kept(context: Context, key: str) -> Array:
-    return np.append(context.column(key), context.state.get("model", {}).get(key, 0))
+    return _appended(context.column(key), context.state.get("model", {}).get(key, 0))
+
+
+def _appended(column: Array, model: float) -> Array:
+    return np.concatenate((column, (model,)))
 
 
 def keep(context: Context, **columns: Array) -> None:
     context.keep_magnitudes(**{key: column[:MODEL] for key, column in columns.items()})
-    of_model = {key: float(np.nan_to_num(column[MODEL])) for key, column in columns.items()}
+    of_model = {key: _finite(float(column[MODEL])) for key, column in columns.items()}
     context.state["model"] = context.state.get("model", {}) | of_model
+
+
+def _finite(value: float) -> float:
+    """The nearest number that JSON can hold."""
+    return 0.0 if math.isnan(value) else min(max(value, -sys.float_info.max), sys.float_info.max)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from monitor.diff.compare import Comparison
-from monitor.diff.table import DiffTable
+from monitor.diff.table import DiffTable, zero_for_nan
 from monitor.diff.tensor import Array
 from monitor.rules.problem import Problem
 from monitor.rules.rule import Rule, SettingsT, TensorRuleSettings
@@ -65,7 +65,7 @@ class Context:
     def keep_magnitudes(self, **columns: Array) -> None:
         """Keep columns for which two or three significant digits are enough."""
         for key, column in columns.items():
-            self.columns[key] = np.clip(np.nan_to_num(column), -1e38, 1e38).astype(np.float32)
+            self.columns[key] = zero_for_nan(column).clip(-1e38, 1e38).astype(np.float32)
 
     def watched(self, settings: TensorRuleSettings) -> Array:
         return ~self.table.matching(settings.exclude)

@@ -12,6 +12,7 @@ import numpy as np
 from pydantic import Field
 
 from monitor.diff.results import DiffKind
+from monitor.diff.table import zero_for_nan
 from monitor.diff.tensor import Array
 from monitor.rules.problem import Problem
 from monitor.rules.rule import TensorRuleSettings
@@ -48,7 +49,7 @@ def evaluate(context: Context, settings: SpikeSettings) -> Iterator[Problem]:
     if context.has_started_again:
         context.forget()
     judged = table.is_trainable & context.watched(settings) & ~context.explained
-    moves = np.where(judged, np.minimum(np.nan_to_num(table.l2_distance), 1e38), 0)
+    moves = np.where(judged, np.minimum(zero_for_nan(table.l2_distance), 1e38), 0)
     spike, spikes_before = None, state.get("running", 0)
     is_way_back = _undo_damage(context)
     if context.evidence.span and judged.any() and not is_way_back:

@@ -4,6 +4,7 @@ import json
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any, Self
 
 import numpy as np
@@ -14,6 +15,8 @@ from monitor.rules.problem import Problem
 _VERSION = 2
 """Release 0.1 stored no version."""
 _LARGEST_MAGNITUDE = 3e38
+_FEW = 64
+"""So few values are not worth compressing."""
 _NEVER_INTENDED = ("non_finite", "invalid_tensor")
 """No model can use such weights. Every other rule judges against the stream's past."""
 
@@ -110,13 +113,19 @@ class _Writer:
         return {"start": start, "end": len(self.data), "zlib": compress}
 
     def add_array(self, array: Array) -> dict[str, Any]:
-        stored = array.astype(array.dtype.newbyteorder("<"))
         if array.dtype == np.float32:
-            bits = np.clip(array, -_LARGEST_MAGNITUDE, _LARGEST_MAGNITUDE).view(np.uint32)
+            bits = np.minimum(np.maximum(array, -_LARGEST_MAGNITUDE), _LARGEST_MAGNITUDE).view(np.uint32)
             stored = ((bits + 0x8000) >> 16).astype("<u2")
+        else:
+            stored = array.astype(array.dtype.newbyteorder("<"))
         # Measured values hardly compress. Counters, flags and columns that are mostly zero do.
-        compress = array.dtype.kind != "f" or np.count_nonzero(array) < array.size / 2
-        return {"dtype": array.dtype.name, "shape": array.shape, **self.add(stored.tobytes(), bool(compress))}
+        compress = array.size > _FEW and (array.dtype.kind != "f" or np.count_nonzero(array) < array.size / 2)
+        return {"dtype": _name_of(array.dtype), "shape": array.shape, **self.add(stored.tobytes(), bool(compress))}
+
+
+@cache
+def _name_of(dtype: np.dtype[Any]) -> str:
+    return dtype.name  # NumPy works it out anew each time
 
 
 def _read(data: bytes, place: Mapping[str, Any]) -> bytes:
