@@ -65,6 +65,7 @@ def test_the_demo_learns_and_names_its_bad_client_from_files(tmp_path):
         ("copy_step", DUPLICATE),
     ],
 )
+@pytest.mark.slow
 def test_each_fault_meets_its_rule(kind, rule):
     assert findings(DEMO, Fault(kind, "client-2", 10)).keys() == {("client-2", rule)}
 

@@ -215,6 +215,7 @@ def test_the_daemon_waits_for_a_cluster_that_works_and_catches_up(daemon, tmp_pa
             list(results)
 
 
+@pytest.mark.slow
 def test_no_workers_and_unfit_workers(tmp_path):
     pieces, code = pieces_of(tmp_path / "w", 2), tmp_path / "code"
     without = "import sys; sys.modules['monitor'] = None"

@@ -35,6 +35,7 @@ def test_compressed_values_of_many_chunks(tmp_path):
 
 
 @pytest.mark.parametrize(("save", "order"), [(np.savez_compressed, "C"), (np.savez, "F")])
+@pytest.mark.slow
 def test_memory_does_not_follow_size(tmp_path, save, order):
     save(tmp_path / "a.npz", np.zeros((5000, 5000), np.float32, order))
     tracemalloc.start()

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import pytest
 
-SLOW_FIXTURES = {"cluster", "daemons", "minio", "postgres", "public_model", "samples"}
-SLOW_PATHS = {"end_to_end", "operations", "test_demo.py"}
+SLOW_FIXTURES = {"any_site", "cluster", "daemons", "minio", "postgres", "public_model", "recorded", "samples", "site"}
+SLOW_PATHS = {"end_to_end", "operations", "test_demo.py", "test_doctor.py"}
 _SLOW_CASES = re.compile(r"compiled|[\[-]postgres[\]-]")
 """In a new checkout, numba takes seconds to compile the kernel for each pair of dtypes."""
 _FRAMEWORKS = r"(torch|transformers|tokenizers|keras|flwr|nvflare|lightning|peft|jax|orbax|deepspeed|sklearn)\b"
