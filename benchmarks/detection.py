@@ -1,11 +1,11 @@
 """How well the federation's rules name bad clients, and how often they accuse honest ones.
 
-    python -m benchmarks.detection [--parts generated flower screen] [--seeds 101 102 103] [--cache FOLDER] [--json]
+    python -m benchmarks.detection [--parts generated flower screen] [--seeds 104 105 106] [--cache FOLDER] [--json]
 
 `generated` is 20 clients on generated data, `flower` is consortia of 3, 5 and 20 sites on scikit-learn's digits, and
 `screen` is the accuracy that `screen=True` saves. Every round is really trained, goes through `compare` for its
-sketches and is then judged with the default settings. The thresholds were tuned on seeds 1 to 3. The results are
-counts, so a busy machine does not change them.
+sketches and is then judged with the default settings. The thresholds were tuned on seeds 1 to 3 and 101 to 103.
+The results are counts, so a busy machine does not change them.
 """
 
 import argparse
@@ -251,7 +251,7 @@ def measure_screens(seeds: list[int]) -> list[dict[str, object]]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[101, 102, 103])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[104, 105, 106])
     parser.add_argument("--cache", type=Path, help="keep the Flower runs here, so that they are trained only once")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()

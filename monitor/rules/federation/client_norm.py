@@ -35,7 +35,8 @@ def _whole_update(context: RoundContext, client: str) -> Suspicion | None:
     else:
         needed = allowed * 2 / 3 if NORM in past.strikes and off > 0 else allowed
         wrong = abs(off) > needed and moved * math.copysign(1, off) > allowed / 2
-        wrong = wrong and (off > _GROSS * allowed or not context.is_disturbed(client))
+        # Another client's fault can enlarge an honest update, but does not shrink it.
+        wrong = wrong and (off > _GROSS * allowed or moved < -allowed or not context.is_disturbed(client))
     if not wrong:
         return None
     # A large client pulls the model after it, so its jump may last for only one round.

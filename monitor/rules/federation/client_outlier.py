@@ -21,6 +21,8 @@ _UNRELATED = 0.12  # four standard errors of a cosine between sketches
 _OTHERS_RELATED, _OTHERS_STEADY = 0.4, 0.7
 _FIRST_ROUNDS = 3
 _CONFIRMING = 0.8
+_UNKNOWN_WORK = 3.0
+"""Where nothing tells how much a client trains, it may do this many times as much as the others."""
 _OPPOSED, _OTHERS_AGREE = -0.35, 0.1
 
 
@@ -69,7 +71,7 @@ def _too_large(context: RoundContext) -> dict[str, Suspicion]:
     others = others_median({name: now.norm for name, now in context.moving.items()}, high=False, at_least=1)
     suspicions = {}
     for name in others.keys() & _candidates(context, _LARGE):
-        ratio, work = context.moving[name].norm / others[name], context.relative_work.get(name, 1.0)
+        ratio, work = context.moving[name].norm / others[name], context.relative_work.get(name, _UNKNOWN_WORK)
         # An update grows with the root of the steps that made it or, at a low rate, nearly in proportion to them.
         explained = max(math.sqrt(work), work / 1.6)
         past = context.pasts[name]

@@ -16,7 +16,7 @@ from monitor.rules.federation.measures import Measured, others_median
 from monitor.rules.federation.memory import BASELINE_ROUNDS, ClientMemory, FederationMemory
 from monitor.rules.federation.profile import UpdateProfile
 from monitor.rules.federation.rule_settings import FederationRuleSettings
-from monitor.rules.federation.verdict import OUTLIER, STALE, RoundInput
+from monitor.rules.federation.verdict import DIRECTION, OUTLIER, STALE, RoundInput
 
 USUALLY_HIGH = 0.3
 """From this own cosine on, a client's updates resemble each other enough to be judged by their direction."""
@@ -54,13 +54,22 @@ class RoundContext:
     def _flagged_count(self) -> int:
         return sum(bool(self.pasts[name].flagged) for name in self.moving)
 
+    @cached_property
+    def _has_turned_client(self) -> bool:
+        return any(DIRECTION in self.pasts[name].flagged for name in self.moving)
+
     def model_moves_away_from(self, client: str) -> bool:
-        """It is at times absent, dropped or left out, or bad clients outweigh it, so its honest update points back."""
+        """Whether its honest update may point back at an earlier model.
+
+        That is so if it is at times absent, dropped or left out, or if bad clients outweigh it or undo its steps.
+        """
         past = self.pasts[client]
         if self.federation.sampled or past.round != self.given.number - 1:
             return True
         if STALE in past.flagged:
             return False
+        if self._has_turned_client:
+            return True
         others_flagged = self._flagged_count - bool(past.flagged)
         return bool(past.strikes.keys() - {STALE}) or others_flagged > _MANY_FLAGGED * len(self.moving)
 

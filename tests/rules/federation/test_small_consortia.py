@@ -89,6 +89,19 @@ def test_honest_sites_are_left_alone(names):
     assert not run.first
 
 
+def test_a_personal_head_is_no_stale_model():
+    class PersonalHeads(Watched):
+        def train(self, site, start=None, data=None, input_scale=1):
+            head = {name: values for name, values in self.sent.get(site, {}).items() if name.startswith("output")}
+            sent = super().train(site, self.models[-1] | head)
+            return sent | {"third.weight": sent["hidden.bias"]}
+
+    run = PersonalHeads()
+    run.models[0]["third.weight"] = run.models[0]["hidden.bias"]
+    run.play(rounds=20)
+    assert not run.first
+
+
 @pytest.mark.parametrize("fault", ["unscaled", "stale", "noise", "rate", "dropped"])
 def test_a_site_that_was_bad_from_the_start_is_cleared_once_it_is_mended(fault):
     run = Watched()
