@@ -5,7 +5,8 @@ from tests.formats.samples import write_samples
 
 @pytest.fixture(scope="session")
 def samples(tmp_path_factory):
-    for module in ("torch", "onnx", "h5py", "gguf"):
+    pytest.importorskip("torch")
+    for module in ("onnx", "h5py", "gguf"):
         pytest.importorskip(module)
     write_samples(folder := tmp_path_factory.mktemp("samples"))
     return folder

@@ -7,6 +7,7 @@ import ssl
 from contextlib import suppress
 from importlib.metadata import version
 
+import anyio
 import httpx
 from pydantic import ValidationError
 
@@ -79,14 +80,12 @@ class UpstreamClient:
 
     async def _exchange(self, body: bytes) -> tuple[httpx.Response, bytes]:
         content = bytearray()
-        async with (
-            asyncio.timeout(_DEADLINE_SECONDS),
-            self._client.stream("POST", self._address + ROUTE, content=body) as response,
-        ):
-            async for chunk in response.aiter_raw():
-                content += chunk
-                if len(content) > MAX_JSON_BYTES:
-                    raise self._failed("its answer has no end", True)
+        with anyio.fail_after(_DEADLINE_SECONDS):
+            async with self._client.stream("POST", self._address + ROUTE, content=body) as response:
+                async for chunk in response.aiter_raw():
+                    content += chunk
+                    if len(content) > MAX_JSON_BYTES:
+                        raise self._failed("its answer has no end", True)
         return response, bytes(content)
 
     def _receipt(self, response: httpx.Response, content: bytes) -> Receipt:
