@@ -1,14 +1,19 @@
-"""The listener gives back what it takes from the system."""
+"""The listener tells a rename from a loss, and gives back what it takes from the system."""
 
 import os
 import re
+import threading
 from contextlib import suppress
 from pathlib import Path
 
 import pytest
+from watchdog import events
 from watchdog.observers.inotify_c import InotifyFD
 
-from monitor.daemon.watch.events import Listener
+from monitor.daemon.watch.events import Changes, Listener
+from monitor.daemon.watch.lost import without_late_renames
+from monitor.naming.scan import Scanner
+from monitor.naming.settings import Grouping
 from tests.support.commands import wait_for
 
 
@@ -75,3 +80,20 @@ def test_folders_that_are_not_scanned_take_no_watch(tmp_path):
     listener.stop()
     watched = sorted(str(path.relative_to(tmp_path)) for path in tmp_path.rglob("*") if path.stat().st_ino in inodes)
     assert watched == ["run", "run/new", "run/old"]
+
+
+@pytest.mark.parametrize(
+    ("event", "paths", "is_lost"),
+    [
+        (events.DirMovedEvent, ["step-9", "step-3"], False),
+        (events.FileMovedEvent, ["step-9/model.safetensors", "step-9/other.safetensors"], False),
+        (events.DirDeletedEvent, ["step-9"], True),
+        (events.FileDeletedEvent, ["step-9/model.safetensors"], True),
+        (events.DirMovedEvent, ["step-8", "step-3"], True),
+    ],
+)
+def test_the_event_that_explains_an_absence_may_come_after_the_scan(tmp_path, event, paths, is_lost):
+    absent = Scanner(tmp_path, "w", Grouping()).imagine(("step-9",), "model.safetensors")
+    listener = Listener(tmp_path, lambda: None, tmp_path / "state", lambda path: False)
+    threading.Timer(0.02, listener.dispatch, [event(*(str(tmp_path / path) for path in paths))]).start()
+    assert without_late_renames([absent], Changes(), listener) == [absent] * is_lost

@@ -4,7 +4,7 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -53,7 +53,15 @@ class Changes:
     """Files that moved on to another name."""
     moved_trees: set[str] = field(default_factory=set)
     created_trees: set[str] = field(default_factory=set)
+    deleted: set[str] = field(default_factory=set)
+    """Files and folders."""
     events_lost: bool = False
+
+    def moved(self, paths: set[str]) -> bool:
+        return not (paths.isdisjoint(self.renamed) and paths.isdisjoint(self.moved_trees))
+
+    def removed(self, paths: set[str]) -> bool:
+        return self.moved(paths) or not paths.isdisjoint(self.deleted)
 
 
 def _stop_observer(observer: BaseObserver) -> None:
@@ -81,7 +89,7 @@ class Listener(events.FileSystemEventHandler):
         self._is_named, self._is_scanned = is_named, is_scanned
         self._real_root = str(root)
         self._root, self._wake, self._ignored = str(root), wake, f"{ignored}/"
-        self._lock = threading.Lock()
+        self._lock = threading.Condition()
         self._activity: dict[str, FileActivity] = {}
         self._changes = Changes()
         self._observer: BaseObserver | None = None
@@ -134,6 +142,12 @@ class Listener(events.FileSystemEventHandler):
         with self._lock:
             return folder in self._changes.folders or any(folder.startswith(tree) for tree in self._changes.trees)
 
+    def await_moves(self, path_sets: Sequence[set[str]], seconds: float) -> list[bool]:
+        """Wait until each set has a path that is deleted or moved, and say of which sets one was moved."""
+        with self._lock:
+            self._lock.wait_for(lambda: all(map(self._changes.removed, path_sets)), seconds)
+            return [self._changes.moved(paths) for paths in path_sets]
+
     def activity(self, path: str) -> FileActivity | None:
         return self._activity.get(path)
 
@@ -151,6 +165,7 @@ class Listener(events.FileSystemEventHandler):
         try:
             with self._lock:
                 worth_a_look = self._take(event, self._as_given(event.src_path), self._as_given(event.dest_path))
+                self._lock.notify_all()
             if worth_a_look:
                 self._wake()
         except Exception:  # one exception would end watchdog's dispatching for good
@@ -174,6 +189,8 @@ class Listener(events.FileSystemEventHandler):
         if event.is_directory:
             self._changes.trees.update(filter(None, (source, target)))
             self._changes.moved_trees.update([source] if target else [])
+            if isinstance(event, events.DirDeletedEvent):
+                self._changes.deleted.add(source)
             if isinstance(event, events.DirCreatedEvent | events.DirMovedEvent):
                 self._changes.created_trees.add(target or source)
             return True
@@ -191,6 +208,7 @@ class Listener(events.FileSystemEventHandler):
             heard.at = time.monotonic()
         if isinstance(event, events.FileDeletedEvent):
             heard.writing = False
+            self._changes.deleted.add(path)
             if not heard.saves:
                 del self._activity[path]
         elif isinstance(event, events.FileMovedEvent) or (isinstance(event, events.FileClosedEvent) and heard.writing):

@@ -5,11 +5,14 @@ from collections.abc import Iterator, Sequence
 from pathlib import PurePath
 
 from monitor.daemon.watch.completeness import Waiting
-from monitor.daemon.watch.events import Changes
-from monitor.daemon.watch.feed import ChangeFeed
+from monitor.daemon.watch.events import Changes, Listener
+from monitor.daemon.watch.feed import ChangeFeed, Mode
 from monitor.daemon.watch.tracker import FileTracker
+from monitor.naming.file_set import FileSet
 from monitor.naming.scan import Candidate, Scanner
 from monitor.naming.streams import AliasRank
+
+_EVENT_DELAY_SECONDS = 0.5
 
 
 def lost_checkpoints(
@@ -32,13 +35,26 @@ def lost_checkpoints(
         if parts is not None and (candidate := scanner.imagine(parts, name)):
             lost.setdefault(candidate.files.path, candidate)
     moved = tuple(f"{tree}/" for tree in changes.moved_trees)
-    return [
+    absent = [
         candidate
         for path, candidate in lost.items()
         if candidate.position.alias_rank == AliasRank.NUMBERED
         and not (path in present or f"{path}/".startswith(moved) or scanner.exists(candidate.files))
         and (candidate.files.stats or not tracker.has_taken(path))
     ]
+    return without_late_renames(absent, changes, feed.listener) if absent and feed.mode is Mode.EVENTS else absent
+
+
+def without_late_renames(absent: Sequence[Candidate], changes: Changes, listener: Listener) -> list[Candidate]:
+    """Leave out what turns out to be renamed. A scan can see that a file has gone before the event tells why."""
+    paths = {each.files.path: _paths_and_folders(each.files) for each in absent}
+    unexplained = {name: each for name, each in paths.items() if not changes.removed(each)}
+    moved = dict(zip(unexplained, listener.await_moves([*unexplained.values()], _EVENT_DELAY_SECONDS), strict=True))
+    return [each for each in absent if not moved.get(each.files.path)]
+
+
+def _paths_and_folders(files: FileSet) -> set[str]:
+    return {files.path, *files.file_paths(), *map(str, PurePath(files.entry_path).parents)}
 
 
 def unseen_folders(changes: Changes) -> list[PurePath]:
