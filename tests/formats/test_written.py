@@ -1,6 +1,8 @@
 """Checkpoints that the real frameworks wrote, against their own consolidation. See written/make.py."""
 
+import os
 import shutil
+import time
 from pathlib import Path
 
 import numpy as np
@@ -46,7 +48,10 @@ def copy_of(tmp_path):
     def copy(sample):
         if sample.startswith("orbax"):
             pytest.importorskip("tensorstore")
-        return shutil.copytree(WRITTEN / sample, tmp_path / "run")
+        folder, now = shutil.copytree(WRITTEN / sample, tmp_path / "run"), time.time() - 60
+        for path in folder.rglob("*"):  # a checkout dates the files in an order of its own
+            os.utime(path, (now, now))
+        return folder
 
     return copy
 

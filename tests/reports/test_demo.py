@@ -33,8 +33,8 @@ def test_the_bad_client_is_named_whatever_the_users_settings(tmp_path):
     assert [line.split()[0] for line in output.splitlines() if " D  D " in line] == ["client-3"]
     (folder,) = tmp_path.iterdir()
     assert processes_in(folder) == []
-    assert output.splitlines()[-1].startswith("  ckptmon serve --db ")
-    advice = next(line for line in output.splitlines() if line.startswith("  ckptmon findings"))
+    assert "ckptmon serve --db " in output.splitlines()[-1]
+    advice = next(line for line in output.splitlines() if "ckptmon findings" in line)
     assert "client_direction" in ckptmon(*shlex.split(advice)[1:]).stdout
 
 

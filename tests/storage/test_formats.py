@@ -12,6 +12,7 @@ from monitor.storage.paths import as_path
 from tests.formats.conftest import samples as samples
 from tests.formats.samples import NAMES
 from tests.formats.test_written import SAMPLES, WRITTEN
+from tests.formats.test_written import copy_of as copy_of
 
 
 def facts(location):
@@ -33,15 +34,12 @@ def test_single_files_of_every_format(samples, bucket):
 
 
 @pytest.mark.parametrize("sample", SAMPLES)
-def test_what_trainers_wrote_is_grouped_and_read_alike(sample, bucket):
-    if sample.startswith("orbax"):
-        pytest.importorskip("tensorstore")
-    url = bucket.put_tree("run", WRITTEN / sample)
-    local, remote = found_in(WRITTEN / sample), found_in(url)
+def test_what_trainers_wrote_is_grouped_and_read_alike(sample, bucket, copy_of):
+    folder = copy_of(sample)
+    url = bucket.put_tree("run", folder)
+    local, remote = found_in(folder), found_in(url)
     assert [each.position for each in remote] == [each.position for each in local] != []
-    assert [each.files.path for each in remote] == [
-        each.files.path.replace(str(WRITTEN / sample), url) for each in local
-    ]
+    assert [each.files.path for each in remote] == [each.files.path.replace(str(folder), url) for each in local]
     assert facts(remote[-1].files.entry_path) == facts(local[-1].files.entry_path)
 
 
