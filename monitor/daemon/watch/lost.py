@@ -54,7 +54,7 @@ def without_late_renames(absent: Sequence[Candidate], changes: Changes, listener
 
 
 def _paths_and_folders(files: FileSet) -> set[str]:
-    return {files.path, *files.file_paths(), *map(str, PurePath(files.entry_path).parents)}
+    return {files.path, str(files.entry_path), *files.file_paths(), *map(str, PurePath(files.entry_path).parents)}
 
 
 def unseen_folders(changes: Changes) -> list[PurePath]:
