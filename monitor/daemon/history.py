@@ -26,6 +26,7 @@ class HistoryKeeper:
         self._newest: CheckpointRow | None = None
         self._is_stale = True
         self.has_opened = threading.Event()
+        self.times_opened = 0
         self.trouble: ServiceUnavailable | None = None
         """Why the last look at the database failed."""
 
@@ -69,5 +70,6 @@ class HistoryKeeper:
         with self._database.reading() as connection:
             self._newest = checkpoints.last_recorded(connection)
         self._on_open()
+        self.times_opened += 1
         self._is_stale = False
         self.has_opened.set()

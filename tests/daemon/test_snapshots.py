@@ -3,16 +3,21 @@
 import json
 import os
 import time
+from contextlib import closing
 
 import pytest
 
 from monitor.config.settings import SnapshotSettings
+from monitor.daemon.context import Context
+from monitor.daemon.history import HistoryKeeper
 from monitor.daemon.job import Job
 from monitor.daemon.snapshots.companions import find_companions
-from monitor.daemon.snapshots.retention import make_room_for_database
+from monitor.daemon.snapshots.retention import make_room_for_database, release_snapshots
 from monitor.daemon.snapshots.store import SnapshotStore
 from monitor.naming.file_set import FileSet, stat_files
 from monitor.naming.streams import StreamPosition
+from monitor.store import address
+from monitor.store.database import Database
 from tests.support.daemon import save, weights
 
 
@@ -115,3 +120,19 @@ def test_companions(tmp_path, weights_at, step, others, expected):
     for name in others.split():
         save(path.parent / name, weights(0))
     assert sorted(item.name for item in find_companions(files_at(path), step, False)) == expected.split()
+
+
+def test_a_snapshot_that_a_restore_makes_pending_during_a_release_is_kept(tmp_path, monkeypatch):
+    store = store_in(tmp_path / "state")
+    token = pending(store, step_file(tmp_path / "runs", 1), 1)
+    store.mark_recorded(token)
+    with closing(Database(address.parse(f"sqlite:///{tmp_path}/restored.db"))) as database:
+        history = HistoryKeeper(database, lambda: store.mark_recorded(token, recorded=False))
+
+        def recorded_until_reopened(stream):
+            history.keep_open()
+            return {token}
+
+        monkeypatch.setattr(store, "recorded", recorded_until_reopened)
+        release_snapshots(Context("here", None, {}, database, history, store, None, None, time.time), "runs/step-N")
+    assert store.files_if_whole(token)

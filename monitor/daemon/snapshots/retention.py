@@ -16,6 +16,7 @@ from monitor.util import logs
 
 def release_snapshots(context: Context, stream_name: str) -> None:
     """Release those of a stream's recorded snapshots that nothing will be compared with or restored from."""
+    times_opened = context.history.times_opened
     # Taken before the query, so that a snapshot which is recorded meanwhile is not judged by older rows.
     candidates = context.snapshots.recorded(stream_name)
     if not candidates:
@@ -24,6 +25,8 @@ def release_snapshots(context: Context, stream_name: str) -> None:
         stream = streams.named(connection, context.site, stream_name)
         needed = _needed(context, connection, stream) if stream else set()
         context.history.require_not_rewound(connection)  # a snapshot whose row is gone is needed most of all
+    if context.history.times_opened != times_opened:  # restored meanwhile, so some candidates are pending again
+        return
     for token in candidates - needed:
         context.snapshots.release(token)
 
