@@ -55,6 +55,11 @@ CASES = {
     ),
     "not read again": (job(), None, known(at_path=row(20)), Kind.UNCHANGED, None),
     "touched": (job(), read(), known(at_path=row(20, content="content")), Kind.UNCHANGED, None),
+    "listed with a shard that was read already": (
+        job(files=replace(files(), stats=(*files().stats, FileStat("shard", 8, 0, 0)))),
+        *(read(), known(at_path=row(20, fingerprint="weights", files=files().to_json()))),
+        *(Kind.UNCHANGED, None),
+    ),
     "its step's weights again": (
         *(job(), read(), known(at_step=(row(20, fingerprint="weights"),))),
         *(Kind.DUPLICATE, (0, 20)),

@@ -7,7 +7,7 @@ import numpy as np
 
 from monitor.daemon.job import Failure, Job
 from monitor.daemon.reading import DiffResult
-from monitor.naming.file_set import same_but_for_mode
+from monitor.naming.file_set import FileSet, same_but_for_mode
 from monitor.store.rows import CheckpointRow, Position, StreamRow
 from monitor.store.states import Status
 
@@ -92,7 +92,7 @@ def classify(job: Job, reading: Reading, relatives: Relatives) -> Classification
     if isinstance(reading, Failure):
         return _classify_failure(job, reading, relatives)
     result = reading.result
-    if earlier and earlier.status.was_read and earlier.content == result.content:
+    if earlier and earlier.status.was_read and _has_same_content(job, result, earlier):
         return Classification(Kind.UNCHANGED, row=earlier)
     if earlier and _completes(job, reading, earlier):
         return Classification(Kind.COMPLETES, row=earlier)
@@ -102,6 +102,14 @@ def classify(job: Job, reading: Reading, relatives: Relatives) -> Classification
     position = _position(job, result.step, relatives)
     kind = Kind.NEW if _advances_head(job, position, relatives) else Kind.LATE
     return Classification(kind, position, supersedes=supersedes)
+
+
+def _has_same_content(job: Job, result: DiffResult, earlier: CheckpointRow) -> bool:
+    if earlier.content == result.content:
+        return True
+    # A last shard that came between the listing and the reading was read, but did not count in the size.
+    has_same_weights = earlier.fingerprint == result.comparison.fingerprint
+    return bool(has_same_weights and earlier.files and {*FileSet.from_json(earlier.files).stats} < {*job.files.stats})
 
 
 def _classify_failure(job: Job, failure: Failure, relatives: Relatives) -> Classification:

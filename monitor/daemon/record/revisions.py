@@ -17,7 +17,7 @@ def refresh(tx: JobTransaction, row: CheckpointRow, failure: Failure | None, has
     if failure and not row.status.was_read:
         row = replace(tx.with_files(row), reason=printable(failure.reason), seen_at=tx.job.seen_at)
     else:
-        row = replace(row, signature=tx.job.files.signature, files=tx.job.files.to_json())
+        row = replace(row, signature=tx.job.files.signature, files=tx.job.files.to_json(), size_bytes=tx.job.files.size)
     if tx.job.snapshot and not (has_snapshot or failure):
         row = replace(row, snapshot=tx.job.snapshot)
         close_passed(
