@@ -6,8 +6,11 @@ from monitor.daemon.job import Job
 from monitor.daemon.watch.completeness import is_half_replaced
 from monitor.daemon.watch.sparse import HeldJobs
 from monitor.daemon.watch.system import hole_bytes
+from monitor.daemon.watch.tracker import FileTracker
 from monitor.naming.file_set import FileSet, FileStat
+from monitor.naming.scan import Candidate
 from monitor.naming.streams import StreamPosition
+from monitor.store.checkpoints import KnownFiles
 
 INDEX = "model.safetensors.index.json"
 
@@ -32,6 +35,17 @@ def test_half_replaced(index, shards, taken_at, expected):
     times = {f"shard-{number}": each for number, each in enumerate(shards)} | ({INDEX: index} if index else {})
     stats = tuple(FileStat(name, 8, modified * 10**9, changed * 10**9) for name, (modified, changed) in times.items())
     assert is_half_replaced(FileSet("m", "m", INDEX, stats), taken_at) == expected
+
+
+@pytest.mark.parametrize(("history", "still_waits"), [({"m": KnownFiles("earlier", 5)}, True), ({}, False)])
+def test_shards_within_a_second_of_their_index_wait_for_the_history(history, still_waits):
+    times = {"shard-0": 12_500_000_000, "shard-1": 11_000_000_000, INDEX: 12_000_000_000}
+    files = FileSet("m", "m", INDEX, tuple(FileStat(name, 8, at, at) for name, at in times.items()))
+    tracker = FileTracker()
+    (waiting,) = tracker.observe([Candidate(files, StreamPosition("m", None))], (), True, 0, 13)
+    assert waiting.half_replaced
+    tracker.know(history, forget_others=False)
+    assert waiting.half_replaced == still_waits
 
 
 @pytest.mark.parametrize(("written", "holes"), [((0, 1, 2), 0), ((0, 2), 1), ((0,), 2), ((), 3)])

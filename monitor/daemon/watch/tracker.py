@@ -36,11 +36,16 @@ class FileTracker:
         """By stream: one of its checkpoints, also if it was taken before this process started."""
         self._taken: dict[str, KnownFiles] = {}
         """By path, as the database spells it. This only saves work; the database decides what is recorded."""
+        self._knows_history = False
         self._copied_at_start = max(_COPIED_AT_START, keep_last)
 
     def know(self, known: Mapping[str, KnownFiles], forget_others: bool) -> None:
         """Take over what the history holds. What this process has taken is newer, unless the history has lost it."""
         self._taken = dict(known) if forget_others else {**known, **self._taken}
+        self._knows_history = True
+        for path, waiting in self.waiting.items():
+            if waiting.half_replaced:
+                waiting.half_replaced = self._is_half_replaced(waiting.candidate, self._taken.get(printable(path)))
 
     def has_taken(self, path: str) -> bool:
         return printable(path) in self._taken
@@ -105,7 +110,9 @@ class FileTracker:
 
     def _is_half_replaced(self, candidate: Candidate, taken: KnownFiles | None) -> bool:
         if not in_bucket(candidate.files.folder):
-            return is_half_replaced(candidate.files, taken.seen_at if taken else None)
+            if taken is None:  # while the database is away at the start, any path may have been taken long ago
+                return is_half_replaced(candidate.files, None if self._knows_history else 0)
+            return is_half_replaced(candidate.files, taken.seen_at)
         last = self.last_taken.get(candidate.position.stream)
         return is_half_uploaded(candidate.files, taken, last.candidate.files if last else None)
 
