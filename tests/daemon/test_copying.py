@@ -27,7 +27,7 @@ def failing(code):
 
 def test_it_needs_no_call_that_parallel_file_systems_refuse(source, monkeypatch):
     for name in ("os.sendfile", "os.copy_file_range", "os.posix_fallocate", "fcntl.ioctl"):
-        monkeypatch.setattr(name, failing(errno.EINVAL))
+        monkeypatch.setattr(name, failing(errno.EINVAL), raising=False)  # not every build has them all
     copy(source, source.with_name("target"), file_stat("source", source.stat()), Pace(None))
     assert source.with_name("target").read_bytes() == b"weights"
 
