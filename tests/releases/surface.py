@@ -38,8 +38,9 @@ def commands(command, name="ckptmon"):
             yield f"flag {name} {flag}{'' if option.is_flag else ' VALUE'}{' repeatable' * option.multiple}"
             if option.default is not None:
                 yield f"flag {name} {flag} = {option.default}"
-        for choice in getattr(option.type, "choices", ()):
-            yield f"flag {name} {option.opts[0]} accepts {choice}"
+        kind = option.type if hasattr(option, "type") else option.type_descriptor  # its name in newer typers
+        for choice in getattr(kind, "choices", None) or ():
+            yield f"flag {name} {option.opts[0]} accepts {getattr(choice, 'value', choice)}"
         if option.envvar:
             yield f"flag {name} {option.opts[0]} from {option.envvar}"
     required = ["" if each in arguments else each.opts[0] for each in command.params if each.required]
