@@ -35,6 +35,7 @@ def diff(bucket, folder):
         pair = write_pair(folder, [dtype], 512 * MIB)
         urls = [bucket.put(path.name, path.read_bytes()) for path in pair]
         sizes = {path.name: path.stat().st_size for path in pair}
+        os.sync()
         ours, floor = medians(lambda urls=urls: diff_checkpoints(*urls), lambda sizes=sizes: download(store, sizes))
         report(f"2 x 512 MiB, {dtype}", f"{ours / floor:.2f} times the download ({ours:.2f} s against {floor:.2f} s)")
         report("Peak memory of `ckptmon diff`", f"{peak_mib('diff', *urls):.0f} MiB")
