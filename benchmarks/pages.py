@@ -36,6 +36,11 @@ VIEWS = {
     "tensor": "tensor?stream=llm&tensor=model.layers.2.mlp.weight",
     "two runs": "compare?stream=llm&other=llm",
 }
+WHEN_DRAWN = """new Promise((resolve) => {
+    const isDrawn = () => document.readyState !== "loading" && !document.querySelector(".chart:not([data-drawn])");
+    const check = () => (isDrawn() ? resolve(performance.now()) : requestAnimationFrame(check));
+    check();
+})"""
 
 
 def filled(folder: Path, saves: int, tensors: int, in_layer: int) -> Path:
@@ -68,10 +73,11 @@ def median_of_three(work: Callable[[], object], clock: Callable[[], float] = tim
     return statistics.median(times)
 
 
-def draw(browser: BrowserContext, url: str) -> None:
+def seconds_until_drawn(browser: BrowserContext, url: str) -> float:
+    """By the page's own clock, which leaves out opening and closing the tab."""
     with closing(browser.new_page()) as page:
-        page.goto(url)
-        page.locator(".chart[data-drawn]").nth(page.locator(".chart").count() - 1).wait_for()
+        page.goto(url, wait_until="commit")
+        return page.evaluate(WHEN_DRAWN) / 1000
 
 
 def measure(url: str, server: psutil.Process, browser: BrowserContext | None) -> str:
@@ -81,7 +87,8 @@ def measure(url: str, server: psutil.Process, browser: BrowserContext | None) ->
             client.get(url).raise_for_status()
 
         seconds, used = median_of_three(fetch), median_of_three(fetch, lambda: sum(server.cpu_times()[:2]))
-    drawn = f"   drawn {median_of_three(lambda: draw(browser, url)):5.2f} s" if browser else ""
+    times = [seconds_until_drawn(browser, url) for _ in range(3)] if browser else []
+    drawn = f"   drawn {statistics.median(times):5.2f} s" if times else ""
     return f"server {seconds:5.2f} s ({used:.2f} s of processor){drawn}"
 
 

@@ -22,6 +22,7 @@ import psutil
 import trustme
 
 from benchmarks.common import MIB, report, scratch, seconds
+from monitor.daemon.upstream.client import LIMITS
 from monitor.diff.sketch import SKETCH_SIZE
 from monitor.store import address, tokens
 from monitor.store.database import Database
@@ -72,7 +73,7 @@ class Site:
     def __init__(self, server, secret):
         headers = {"Authorization": f"Bearer {secret}", "Content-Encoding": "gzip"}
         self.client = httpx.Client(
-            base_url=server.url, headers=headers, verify=server.verify, trust_env=False, timeout=120
+            base_url=server.url, headers=headers, verify=server.verify, trust_env=False, timeout=120, limits=LIMITS
         )
         self.receipt = {}
         self.post(self.body())

@@ -19,6 +19,8 @@ from monitor.util.text import printable
 _DEADLINE_SECONDS = 90.0
 _CONNECT_SECONDS = 10.0
 _LONGEST_RETRY_AFTER = 60.0
+LIMITS = httpx.Limits(keepalive_expiry=2)
+"""The server closes an idle connection after 5 s, and a request that is sent at that moment would fail."""
 
 
 class UploadFailed(ServiceUnavailable):
@@ -59,6 +61,7 @@ class UpstreamClient:
                 headers=headers,
                 verify=context,
                 follow_redirects=False,
+                limits=LIMITS,
                 timeout=httpx.Timeout(None, connect=_CONNECT_SECONDS),
                 trust_env=settings.upstream.startswith("https:"),  # plain HTTP must not leave loopback through a proxy
             )
