@@ -3,8 +3,9 @@
     python -m benchmarks.pages [--folder DIR] [--server-only]
 
 SQL fills the real schema, and `ckptmon serve` runs as a process of its own. "Server" is the time to the last byte of
-the HTML, with the processor time that the server used. "Drawn" is the time in Chromium until every chart is drawn,
-in a new tab that has Plotly's script in its cache. Each is the median of three, after one visit to the overview.
+the HTML, with the processor time that the server used. "Drawn" is the time in Chromium until every chart is drawn:
+in a new tab, which must compile Plotly's script, and again in that tab, as after a click on a link. Each is the median
+of three, after one visit to the overview.
 """
 
 import argparse
@@ -73,11 +74,14 @@ def median_of_three(work: Callable[[], object], clock: Callable[[], float] = tim
     return statistics.median(times)
 
 
-def seconds_until_drawn(browser: BrowserContext, url: str) -> float:
-    """By the page's own clock, which leaves out opening and closing the tab."""
+def seconds_until_drawn(browser: BrowserContext, url: str) -> list[float]:
+    """In a new tab and again in it, by the page's own clock, which leaves out opening and closing the tab."""
+    times = []
     with closing(browser.new_page()) as page:
-        page.goto(url, wait_until="commit")
-        return page.evaluate(WHEN_DRAWN) / 1000
+        for visit in range(2):
+            page.goto(f"{url}&visit={visit}", wait_until="commit")
+            times.append(page.evaluate(WHEN_DRAWN) / 1000)
+    return times
 
 
 def measure(url: str, server: psutil.Process, browser: BrowserContext | None) -> str:
@@ -87,8 +91,10 @@ def measure(url: str, server: psutil.Process, browser: BrowserContext | None) ->
             client.get(url).raise_for_status()
 
         seconds, used = median_of_three(fetch), median_of_three(fetch, lambda: sum(server.cpu_times()[:2]))
-    times = [seconds_until_drawn(browser, url) for _ in range(3)] if browser else []
-    drawn = f"   drawn {statistics.median(times):5.2f} s" if times else ""
+    drawn = ""
+    if browser:
+        new, again = map(statistics.median, zip(*(seconds_until_drawn(browser, url) for _ in range(3)), strict=True))
+        drawn = f"   drawn in a new tab {new:5.2f} s, again {again:5.2f} s"
     return f"server {seconds:5.2f} s ({used:.2f} s of processor){drawn}"
 
 

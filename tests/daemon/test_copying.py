@@ -32,6 +32,19 @@ def test_it_needs_no_call_that_parallel_file_systems_refuse(source, monkeypatch)
     assert source.with_name("target").read_bytes() == b"weights"
 
 
+def test_a_copy_goes_on_where_sendfile_stopped(source, monkeypatch):
+    sendfile = os.sendfile
+
+    def send_three_bytes_once(target, original, offset, _):
+        monkeypatch.setattr("os.sendfile", failing(errno.ENODATA))
+        return sendfile(target, original, offset, 3)
+
+    monkeypatch.setattr("fcntl.ioctl", failing(errno.EINVAL))
+    monkeypatch.setattr("os.sendfile", send_three_bytes_once)
+    copy(source, source.with_name("target"), file_stat("source", source.stat()), Pace(None))
+    assert source.with_name("target").read_bytes() == b"weights"
+
+
 @pytest.mark.parametrize("code", [errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EROFS, errno.EINVAL])
 def test_a_file_that_can_be_read_is_not_blamed(source, monkeypatch, code):
     monkeypatch.setattr("fcntl.ioctl", failing(errno.EINVAL))

@@ -3,6 +3,7 @@
 import fcntl
 import os
 import shutil
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -38,12 +39,20 @@ def _copy_file(source: Path, target: Path, expected: FileStat, pace: Pace) -> No
         try:
             fcntl.ioctl(duplicate, _FICLONE, original.fileno())
         except OSError:
+            _send_in_kernel(original, duplicate, pace)
             shutil.copyfileobj(_PacedSource(source, original, pace), duplicate, _BLOCK)
         status = os.fstat(original.fileno())
     # A deletion during the copy sets the change time, and does not spoil the copy.
     found = file_stat(expected.name, status)
     if not (found == expected if status.st_nlink else found.has_same_bytes(expected)):
         raise Changed(source)
+
+
+def _send_in_kernel(original: BinaryIO, duplicate: BinaryIO, pace: Pace) -> None:
+    """Copy as much as `sendfile` will. Plain reads and writes do the rest, since its errors name neither side."""
+    with suppress(OSError):
+        while sent := os.sendfile(duplicate.fileno(), original.fileno(), None, _BLOCK):
+            pace.spend(sent)
 
 
 @dataclass(frozen=True, slots=True)
