@@ -25,7 +25,7 @@ def backfill_and_idle(count):
             stream, step = divmod(index, count // 40)
             save(daemon.root / f"run{stream}/step-{step}.safetensors", weights(step, 1000, seed=stream))
         time.sleep(_AT_REST)
-        took = seconds(daemon.once)
+        took = seconds(lambda: daemon.once(timeout=3600))
         assert daemon.sql("select count(*) from diff_history") == [(count,)]
 
         def spent():

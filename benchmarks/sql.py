@@ -180,6 +180,7 @@ def fill(database: Database, options: argparse.Namespace) -> None:
             connection.exec_driver_sql(sql, execution_options={"no_parameters": True})
     if database.url.drivername != "sqlite":
         with database.reading() as connection:
+            connection.rollback()  # VACUUM cannot run in a transaction
             connection.execution_options(isolation_level="AUTOCOMMIT").exec_driver_sql("VACUUM ANALYZE")
 
 

@@ -15,14 +15,14 @@ from tests.support import warm
 CKPTMON = [sys.executable, "-m", "monitor"]
 
 
-def ckptmon(*args, exits=0, cold=False, env=None, cwd=None, **options):
+def ckptmon(*args, exits=0, cold=False, env=None, cwd=None, timeout=200, **options):
     """Runs the command to its end. `cold` starts a new interpreter, for tests of the start itself."""
     env = os.environ if env is None else env
     if cold or options or not warm.can_fork(env):
         command = [*CKPTMON, *map(str, args)]
-        done = subprocess.run(command, capture_output=True, text=True, timeout=200, env=env, cwd=cwd, **options)
+        done = subprocess.run(command, capture_output=True, text=True, timeout=timeout, env=env, cwd=cwd, **options)
     else:
-        done = warm.run(args, env, cwd, timeout=200)
+        done = warm.run(args, env, cwd, timeout=timeout)
     assert done.returncode == exits, f"exit {done.returncode}\n{done.stdout}\n{done.stderr}"
     assert "Traceback" not in done.stderr, done.stderr
     return done

@@ -70,8 +70,9 @@ class Daemon:
             defaults["CKPTMON_QUIET_SECONDS"] = "0.3"
         return os.environ | defaults
 
-    def once(self, exits=0):
-        return ckptmon("run", *self.paths, *self.options(), *self.flags, "--once", exits=exits, env=self._environment())
+    def once(self, exits=0, **options):
+        arguments = (*self.paths, *self.options(), *self.flags, "--once")
+        return ckptmon("run", *arguments, exits=exits, env=self._environment(), **options)
 
     def start(self, wait=True, environment=(), cold=False, **popen):
         """`cold` starts a new interpreter, for tests of the start itself or of the daemon's memory."""
