@@ -1,6 +1,7 @@
 """20,000 checkpoints through one live daemon, from 40 trainers that each keep their last three."""
 
 import shutil
+import time
 
 from benchmarks.common import MIB, report
 from benchmarks.daemon import family, fresh, wait_rows
@@ -23,4 +24,9 @@ if __name__ == "__main__":
                 descriptors = sum(process.num_fds() for process in family(daemon))
                 report(f"after {step * STREAMS:,}", f"{memory:.0f} MiB, {descriptors} descriptors")
         report("statuses", daemon.sql("select status, count(*) from checkpoint_history group by 1"))
+        waiting, started = "select count(*) from ckptmon_follow_up", time.monotonic()
+        report("waiting looks for training state; snapshots", f"{daemon.sql(waiting)[0][0]}; {len(daemon.snapshots())}")
+        while daemon.sql(waiting) != [(0,)]:
+            time.sleep(1)
+        report("until none waits", f"{time.monotonic() - started:.0f} s")
         report("findings; snapshots", f"{len(daemon.findings())}; {len(daemon.snapshots())}")
