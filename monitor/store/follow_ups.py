@@ -16,6 +16,7 @@ _SNAPSHOTS = (
     select(checkpoint.c.snapshot)
     .join_from(follow_up, checkpoint, (checkpoint.c.id == _u.checkpoint_id) | (checkpoint.c.id == _u.base_id))
     .where(_u.stream_id == bindparam("stream"), checkpoint.c.snapshot.is_not(None))
+    .where(_u.kind.in_(bindparam("kinds", expanding=True)))
 )
 
 
@@ -55,9 +56,9 @@ def forget_checkpoint(connection: Connection, stream_id: int, checkpoint_id: int
     connection.execute(gate.delete().where(gate.c.checkpoint_id == checkpoint_id))
 
 
-def snapshots_needed(connection: Connection, stream_id: int) -> list[str]:
-    """The snapshots of the checkpoints that await a follow-up, and of their predecessors."""
-    return list(connection.scalars(_SNAPSHOTS, {"stream": stream_id}))
+def snapshots_needed(connection: Connection, stream_id: int, kinds: Collection[FollowUpKind]) -> list[str]:
+    """The snapshots of the checkpoints that await a follow-up of these kinds, and of their predecessors."""
+    return list(connection.scalars(_SNAPSHOTS, {"stream": stream_id, "kinds": list(kinds)}))
 
 
 def add_gate_answer(connection: Connection, row: FollowUpRow, summary: str, figures: GateFigures, now: float) -> None:

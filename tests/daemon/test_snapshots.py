@@ -18,6 +18,7 @@ from monitor.naming.file_set import FileSet, stat_files
 from monitor.naming.streams import StreamPosition
 from monitor.store import address
 from monitor.store.database import Database
+from tests.support.commands import wait_for
 from tests.support.daemon import save, weights
 
 
@@ -33,6 +34,24 @@ def test_a_budget_or_a_reserve_is_kept(site, limit):
     site.once()
     assert (site.pairs(), site.snapshots()) == ([(None, 1), (1, 2)], [])
     assert site.findings() == [("snapshot_space", 1)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("mode", "kept"), [("", 1), ('snapshot = "full"', 2)])
+def test_a_waiting_look_for_training_state_holds_only_snapshots_that_it_reads(daemon, mode, kept):
+    daemon.config = mode
+    step_file(daemon.root, 1)
+    daemon.once()
+    with closing(Database(address.parse(daemon.db))) as database, database.writing() as connection:
+        connection.exec_driver_sql(
+            "insert into ckptmon_follow_up (stream_id, checkpoint_id, kind, is_current, occurred_at, due_at) "
+            "select stream_id, id, 'training_state', 1, seen_at, '2999-01-01 00:00:00' from ckptmon_checkpoint"
+        )
+    daemon.start()
+    for step in (2, 3):
+        step_file(daemon.root, step)
+        daemon.wait_sql("select 1 from checkpoint_history where step = :step", step=step)
+    wait_for(lambda: daemon.snapshots() == ["step-1.safetensors", "step-3.safetensors"][-kept:])
 
 
 @pytest.mark.parametrize("lost_its_data", [False, True])

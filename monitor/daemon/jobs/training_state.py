@@ -17,6 +17,7 @@ from monitor.daemon.reader_pool import ReaderFailed
 from monitor.daemon.reading import Target
 from monitor.daemon.record.findings import close_passed, log_findings, of_rules
 from monitor.daemon.record.later_problems import record_later_problems
+from monitor.daemon.snapshots.companions import WEIGHTS_ONLY, snapshot_serves_training_state
 from monitor.daemon.watch.system import open_for_writing
 from monitor.diff.compare import ExecutionOptions, Progress
 from monitor.formats.trainer_state import TrainerState, read_trainer_state
@@ -29,7 +30,6 @@ from monitor.store.rows import CheckpointRow, FindingRow, FollowUpRow, StreamRow
 from monitor.store.states import Status
 from monitor.util import logs
 
-_WEIGHTS_ONLY = (".safetensors", ".index.json", ".gguf", ".onnx", ".npy", ".npz")
 _TRAINER_ARGUMENTS = "training_args.bin"
 _FIRST_SAVES = 2
 """Until a stream has had so many saves, we do not know whether files follow its weights."""
@@ -73,7 +73,7 @@ class OptimizerCheck:
 
 def first_look(job: Job, folder: Folder, stream: StreamRow, once: bool) -> float | None:
     """After how many seconds to look for a checkpoint's training state. None where there can be none."""
-    may_be_inside = folder.check_optimizer and not job.files.entry.endswith(_WEIGHTS_ONLY)
+    may_be_inside = folder.check_optimizer and not job.files.entry.endswith(WEIGHTS_ONLY)
     if stream.federation_id:
         return None  # its clients make a new optimizer each round
     if job.has_companions:
@@ -149,6 +149,8 @@ def _read(context: Context, folder: Folder, row: CheckpointRow, expects_optimize
     quiet_seconds = folder.quiet_seconds if context.once else folder.upload_seconds
     execution = context.execution if in_bucket(folder.path) else replace(context.execution, executor=None)
     target = context.target_of(folder, row)
+    if not snapshot_serves_training_state(target.files, folder):
+        target = replace(target, snapshot=None)  # it may be released at any moment
     request = StateRequest(target, folder.check_optimizer, expects_optimizer, quiet_seconds, execution)
     try:
         state = context.readers.call(read_training_state, request, context.reader_timeout(row.size_bytes or 0))

@@ -6,11 +6,13 @@ from pathlib import Path
 from sqlalchemy import Connection
 
 from monitor.daemon.context import Context
+from monitor.daemon.snapshots.companions import snapshot_serves_training_state
 from monitor.daemon.snapshots.manifest import Manifest
 from monitor.daemon.snapshots.store import SnapshotStore
 from monitor.errors import BucketUnavailable
 from monitor.store import checkpoints, federations, findings, follow_ups, streams
 from monitor.store.rows import CheckpointRow, StreamRow
+from monitor.store.states import FollowUpKind
 from monitor.util import logs
 
 
@@ -88,10 +90,19 @@ def _needed(context: Context, connection: Connection, stream: StreamRow) -> set[
     for row in [row for row in rows if row.maybe_unfinished]:
         rows += checkpoints.before(connection, stream.id, row.position, 1)
     needed = {row.snapshot for row in rows}
-    if context.snapshots.recorded(stream.name) - needed:
+    if spare := context.snapshots.recorded(stream.name) - needed:
         named = _named_by_finding(connection, stream)
-        needed |= {named.snapshot if named else None, *follow_ups.snapshots_needed(connection, stream.id)}
+        needed |= {named.snapshot if named else None, *_read_by_follow_ups(context, connection, stream, spare)}
     return needed
+
+
+def _read_by_follow_ups(context: Context, connection: Connection, stream: StreamRow, spare: set[str]) -> list[str]:
+    """Looks for training state fall behind in a busy daemon, so they hold no snapshots that they would not read."""
+    kinds, folder = set(FollowUpKind), context.folders.get(stream.folder)
+    manifests = filter(None, map(context.snapshots.manifest, spare))
+    if folder and not any(snapshot_serves_training_state(each.job.files, folder) for each in manifests):
+        kinds.remove(FollowUpKind.TRAINING_STATE)
+    return follow_ups.snapshots_needed(connection, stream.id, kinds)
 
 
 def _named_by_finding(connection: Connection, stream: StreamRow) -> CheckpointRow | None:

@@ -108,6 +108,9 @@ class SnapshotStore:
         with self._lock:
             return dict(sorted(self._manifests.items()))
 
+    def manifest(self, token: str) -> Manifest | None:
+        return self._manifests.get(token)
+
     def recorded(self, stream: str) -> set[str]:
         with self._lock:
             return set(self._recorded.get(stream, ()))
