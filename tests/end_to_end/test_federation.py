@@ -212,7 +212,7 @@ def test_only_the_guilty_are_blamed(daemon):
 
 
 def test_three_sites_judge_one_federation_though_one_is_killed(daemons, postgres, rounds):
-    database, config = postgres.new_database(), 'federation = { name = "trial", grace_seconds = 1.5 }'
+    database, config = postgres.new_database(), 'federation = { name = "trial", grace_seconds = 2 }'
     sites = [daemons(db=database, config=config, flags=["--site", name]) for name in "abc"]
     names = sorted(rounds[1].client_weights)
 
@@ -223,19 +223,25 @@ def test_three_sites_judge_one_federation_though_one_is_killed(daemons, postgres
                 save_global(site.root, trained)
                 save(site.root / f"local/step-{trained.number}.safetensors", trained.global_weights)
 
+    def train_in_step(some):
+        """After a burst of rounds, one site could lag by more than the short grace."""
+        for trained in some:
+            train([trained])
+            if trained.number:
+                sites[0].wait_sql("select * from round_history where clients = 8", trained.number)
+            sites[0].wait_sql(f"select * from checkpoint_history where path like '%local/step-{trained.number}.%'", 3)
+
     for site in sites:
         site.start(wait=False)  # together, on an empty database
     for site in sites:
         site.wait(lambda site=site: site.events("started"))
-    train(rounds[:8])
-    sites[0].wait_sql("select * from round_history where clients = 8", 7)
+    train_in_step(rounds[:8])
     sites[2].kill()
     train(rounds[8:9])
     assert sites[0].wait_sql(FINDINGS, 2) == [("client-3", "client_missing", 8), ("client-6", "client_missing", 8)]
     sites[2].start()
     sites[0].wait_sql("select * from round_history where clients = 8", 8)
-    train(rounds[9:])
-    sites[0].wait_sql("select * from round_history where clients = 8", 12)
+    train_in_step(rounds[9:])
 
     assert sites[0].sql("select site, client, rule, step from finding_history where resolved_at is null") == [
         ("c", *THE_FLIP[0])

@@ -61,9 +61,12 @@ def test_an_outage_at_any_request_is_no_damage(name, samples, bucket, proxy, mon
     monkeypatch.setattr(connection, "PATIENCE_SECONDS", 0)
     wanted = {path.name: path.read_bytes() for path in open_location(samples / name).files}
     bucket.put_all(wanted)
-    facts(url := f"{bucket.url}/{name}")
+    sound, outages = facts(url := f"{bucket.url}/{name}"), 0
     for good in range(len(proxy.requests)):
         proxy.requests.clear()
         proxy.fault = lambda request, good=good: (500, "InternalError") if len(proxy.requests) > good else None
-        with pytest.raises(BucketUnavailable):
-            facts(url)
+        try:
+            assert facts(url) == sound  # this reading needed fewer requests than the first
+        except BucketUnavailable:
+            outages += 1
+    assert outages
