@@ -26,7 +26,6 @@ if __name__ == "__main__":
         report("statuses", daemon.sql("select status, count(*) from checkpoint_history group by 1"))
         waiting, started = "select count(*) from ckptmon_follow_up", time.monotonic()
         report("waiting looks for training state; snapshots", f"{daemon.sql(waiting)[0][0]}; {len(daemon.snapshots())}")
-        while daemon.sql(waiting) != [(0,)]:
-            time.sleep(1)
+        daemon.wait(lambda: daemon.sql(waiting) == [(0,)], "the follow-ups", timeout=3600)
         report("until none waits", f"{time.monotonic() - started:.0f} s")
         report("findings; snapshots", f"{len(daemon.findings())}; {len(daemon.snapshots())}")

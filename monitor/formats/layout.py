@@ -7,6 +7,8 @@ from pathlib import Path
 from monitor.formats.claims import STANDARD_STEMS, Claim, Folder
 from monitor.formats.registry import all_formats
 
+WEIGHTS_ONLY = (".safetensors", ".index.json", ".gguf", ".onnx", ".npy", ".npz")
+"""Endings of the formats in which we look for no optimizer state."""
 NOT_A_CHECKPOINT_NAME = "not a checkpoint's file name"
 TRAINING_STATE = "optimizer, scheduler or other training state"
 

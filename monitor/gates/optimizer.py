@@ -15,6 +15,7 @@ from monitor.diff.roles import Role, infer_role
 from monitor.diff.tensor import is_integral
 from monitor.errors import Changed, CheckpointError, Corrupt, from_os_error
 from monitor.formats.checkpoint import ReadOptions
+from monitor.formats.layout import WEIGHTS_ONLY
 from monitor.formats.opening import read_checkpoint
 from monitor.formats.optimizer_files import find_optimizer_files, missing_parts
 from monitor.formats.optimizer_state import MOMENTS, OptimizerState, StateTensor, read_optimizer_state
@@ -24,7 +25,6 @@ from monitor.rules.problem import MAX_TENSORS
 from monitor.rules.stream.optimizer import NonFiniteState, OptimizerReport, OptimizerStatus
 from monitor.storage.paths import in_bucket
 
-_WEIGHTS_ONLY = (".safetensors", ".index.json", ".gguf", ".onnx", ".npy", ".npz")
 """Whatever such a file holds is compared with the weights, so there is nothing more to find in it."""
 _TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
 _TRAINER_ARGUMENTS = "training_args.bin"
@@ -99,7 +99,7 @@ def _check_files(
 
 
 def _state_inside(entry: Path, options: ReadOptions) -> list[OptimizerState]:
-    if entry.name.lower().endswith(_WEIGHTS_ONLY):
+    if entry.name.lower().endswith(WEIGHTS_ONLY):
         return []
     paths = [entry]
     if not entry.exists():  # the name stands for a set of files

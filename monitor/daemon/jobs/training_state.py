@@ -17,9 +17,10 @@ from monitor.daemon.reader_pool import ReaderFailed
 from monitor.daemon.reading import Target
 from monitor.daemon.record.findings import close_passed, log_findings, of_rules
 from monitor.daemon.record.later_problems import record_later_problems
-from monitor.daemon.snapshots.companions import WEIGHTS_ONLY, snapshot_serves_training_state
+from monitor.daemon.snapshots.companions import snapshot_serves_training_state
 from monitor.daemon.watch.system import open_for_writing
 from monitor.diff.compare import ExecutionOptions, Progress
+from monitor.formats.layout import WEIGHTS_ONLY
 from monitor.formats.trainer_state import TrainerState, read_trainer_state
 from monitor.naming.streams import AliasRank
 from monitor.rules.stream.optimizer import OPTIMIZER_SUBJECT, OptimizerReport, OptimizerStatus, judge_optimizer

@@ -11,7 +11,6 @@ from monitor.naming.streams import is_temporary
 from monitor.storage.backends import storage_of
 from monitor.storage.paths import as_path, in_bucket
 
-WEIGHTS_ONLY = (".safetensors", ".index.json", ".gguf", ".onnx", ".npy", ".npz")
 _NUMBER = re.compile(r"\d+")
 _LARGEST_SHARED_FILE = 16 << 20
 """In a folder that holds many checkpoints, larger files than this belong to one only if their names say so."""
@@ -19,7 +18,7 @@ _LARGEST_SHARED_FILE = 16 << 20
 
 def snapshot_serves_training_state(files: FileSet, folder: Folder) -> bool:
     """Whether a look for training state reads this checkpoint's snapshot. In a bucket, that saves a download."""
-    return folder.snapshot == "full" or in_bucket(files.folder) or not files.entry.endswith(WEIGHTS_ONLY)
+    return folder.snapshot == "full" or in_bucket(files.folder) or not files.entry.endswith(layout.WEIGHTS_ONLY)
 
 
 def find_companions(files: FileSet, step: int | None, follow_links: bool) -> list[FileStat]:
