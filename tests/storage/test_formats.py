@@ -66,7 +66,8 @@ def test_an_outage_at_any_request_is_no_damage(name, samples, bucket, proxy, mon
         proxy.requests.clear()
         proxy.fault = lambda request, good=good: (500, "InternalError") if len(proxy.requests) > good else None
         try:
-            assert facts(url) == sound  # this reading needed fewer requests than the first
+            assert facts(url) == sound
+            assert len(proxy.requests) <= good, "a failed request was passed over"
         except BucketUnavailable:
             outages += 1
     assert outages
