@@ -1,6 +1,6 @@
 """The compiled path: one vectorised pass over every dtype that float32 holds exactly.
 
-A block of 4,096 elements is widened and summed in float32 in a single loop, and the blocks are added in float64.
+A block of 2,048 elements is widened and summed in float32 in a single loop, and the blocks are added in float64.
 A block that float32 cannot sum accurately is done again in float64.
 
 All of it is in one file, because numba renews a cached function only when the file that defines it changes.
@@ -25,7 +25,7 @@ Place = tuple[int, int]
 _IN_BUFFER: Place = (-1, 0)
 
 _pread = types.ExternalFunction("pread", types.intp(types.intc, types.uintp, types.intp, types.int64))
-_BLOCK = 4096
+_BLOCK = 2048  # equal values all round one way, and twice as many could put a cosine more than 1e-5 off
 _F32, _BF16, _F16, _INT8, _UINT8, _E4M3, _E5M2, _TABLE = range(8)
 _CODES = {
     "float32": _F32,
@@ -154,8 +154,8 @@ def _add_quickly(old: Array, new: Array, codes: tuple[int, int], tables: Array, 
         or (new2 < _TINY_SQUARES and new_largest)
     ):
         return False
-    dot = np.float64(old2) + np.float64(update_dot)
-    if new2 < old2 / 4 or new2 > old2 * 4:  # the sum above would lose digits
+    dot = (np.float64(old2) + np.float64(new2) - np.float64(gap2)) / 2
+    if gap2 > 3 * min(old2, new2):  # the difference above would lose digits
         direct = np.float32(0)
         for i in range(len(new)):
             direct += _widen(old[i], codes[0], old_table) * _widen(new[i], codes[1], new_table)

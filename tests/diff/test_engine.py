@@ -148,6 +148,13 @@ def test_any_float32_matches_the_reference(execution, data, size, threshold):
 
 
 @both_paths
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])
+def test_constant_tensors_whose_rounding_errors_all_add_up(execution, dtype):
+    for old, new in np.random.default_rng(0).uniform(-100, 100, (300, 2)).astype(dtype):
+        assert_like_reference(np.full(4096, old), np.full(4096, new), execution)
+
+
+@both_paths
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
 def test_every_16_bit_pattern(execution, dtype):
     patterns = np.arange(1 << 16, dtype=np.uint16).view(dtype)

@@ -40,9 +40,11 @@ def test_systemd_accepts_the_unit_and_finds_it_hardened(tmp_path, drop_in):
 
 @pytest.fixture
 def root():
-    """Stands for /, which any user can enter, as none can pytest's own folder."""
+    """Stands for /, with the program installed. Any user can enter it, unlike pytest's folder or a private checkout."""
     with tempfile.TemporaryDirectory(prefix="ckptmon-unit-") as name:
         Path(name).chmod(0o755)
+        for package in ("monitor", "migrations"):
+            shutil.copytree(ROOT / package, Path(name, package))
         yield Path(name)
 
 
@@ -74,7 +76,7 @@ def test_the_daemon_notifies_and_reads_a_private_file(root):
         manager.bind(f"\0ckptmon-test-{os.getpid()}")
         manager.settimeout(60)
         environment["NOTIFY_SOCKET"] = f"@ckptmon-test-{os.getpid()}"
-        process = subprocess.Popen(command, env=environment, umask=int(setting("UMask")[0], 8))
+        process = subprocess.Popen(command, cwd=root, env=environment, umask=int(setting("UMask")[0], 8))
         try:
             assert [manager.recv(99) for _ in range(3)] == [b"READY=1", b"WATCHDOG=1", b"WATCHDOG=1"]
             manager.setblocking(False)
@@ -97,7 +99,7 @@ def test_the_daemon_notifies_and_reads_a_private_file(root):
 def test_a_bad_configuration_is_not_restarted(root):
     command, environment, config = as_the_unit(root)
     config.write_text("treshold = 1")
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=60)
+    done = subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True, timeout=60)
     assert [str(done.returncode)] == setting("RestartPreventExitStatus")
     assert "did you mean threshold" in done.stderr
 
