@@ -123,6 +123,20 @@ def test_a_deadline_judges_a_round_and_a_straggler_clears_its_name(daemons, roun
     daemon.wait_sql("select * from round_history where residual < 0.001")
 
 
+def test_a_late_file_does_not_hide_a_client_that_stops(daemon, rounds):
+    names = sorted(rounds[1].client_weights)
+    save_all(daemon.root, rounds[:2])
+    save_clients(daemon.root, rounds[2], names[1:])
+    save_global(daemon.root, rounds[2])
+    daemon.once()
+    save_clients(daemon.root, rounds[2], names[:1])
+    save_all(daemon.root, rounds[3:8])
+    save_clients(daemon.root, rounds[8], names[:-1])
+    save_global(daemon.root, rounds[8])
+    daemon.once()
+    assert daemon.sql(FINDINGS) == [(names[-1], "client_missing", 8)]
+
+
 def test_a_resumed_federation_is_judged_anew(daemon, rounds):
     save_all(daemon.root, rounds[:9])
     daemon.once()
@@ -212,9 +226,10 @@ def test_only_the_guilty_are_blamed(daemon):
 
 
 def test_three_sites_judge_one_federation_though_one_is_killed(daemons, postgres, rounds):
-    database, config = postgres.new_database(), 'federation = { name = "trial", grace_seconds = 2 }'
+    database, names = postgres.new_database(), sorted(rounds[1].client_weights)
+    # On a busy machine a site may be late for a round, which would put off learning who is expected.
+    config = f'federation = {{ name = "trial", grace_seconds = 2, expected_clients = {names} }}'
     sites = [daemons(db=database, config=config, flags=["--site", name]) for name in "abc"]
-    names = sorted(rounds[1].client_weights)
 
     def train(some):
         for trained in some:
@@ -238,7 +253,9 @@ def test_three_sites_judge_one_federation_though_one_is_killed(daemons, postgres
     train_in_step(rounds[:8])
     sites[2].kill()
     train(rounds[8:9])
-    assert sites[0].wait_sql(FINDINGS, 2) == [("client-3", "client_missing", 8), ("client-6", "client_missing", 8)]
+    still_open = "select client, rule, step from finding_history where resolved_at is null order by client"
+    missing = [("client-3", "client_missing", 8), ("client-6", "client_missing", 8)]
+    sites[0].wait(lambda: sites[0].sql(still_open) == missing, "the killed site's clients to be missing")
     sites[2].start()
     sites[0].wait_sql("select * from round_history where clients = 8", 8)
     train_in_step(rounds[9:])

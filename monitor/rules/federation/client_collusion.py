@@ -39,7 +39,7 @@ def _became_alike(context: RoundContext, client: str, partner: str, narrowing: M
     past = context.pasts[client]
     if client not in narrowing or (context.is_disturbed(client) and COLLUSION not in past.flagged):
         return None
-    if context.federation.sampled and context.moving[client].gaps[PEER] > _WIDEST_GAP_IF_SAMPLED:
+    if context.federation.is_sampled and context.moving[client].gaps[PEER] > _WIDEST_GAP_IF_SAMPLED:
         return None  # its nearest client changes with who takes part
     turned = context.steadiness.get(client, 1.0) < _TURNED * context.steadiness.get(partner, 1.0)
     needed = _NARROWED_AFTER_TURN if turned or COLLUSION in past.flagged else _NARROWED

@@ -11,6 +11,7 @@ from monitor.rules.federation.verdict import MISSING, RoundFinding, RoundInput
 from monitor.rules.rule import Rule, RuleSettings
 
 _ROUNDS_AFTER_ABSENCE = 20  # sampling does not draw the same clients for so long
+_ROUNDS_FOR_A_LATE_FILE = 10
 
 
 def regulars(memory: Memory) -> set[str]:
@@ -30,15 +31,15 @@ def is_usual_turnout(count: int, memory: FederationMemory) -> bool:
     return not memory.turnouts or count >= median_low(memory.turnouts)
 
 
-def note_attendance(present: Set[str], memory: Memory) -> FederationMemory:
+def note_attendance(number: int, present: Set[str], memory: Memory) -> FederationMemory:
     """Clients become regulars together, once the same ones have come for long enough."""
     past, known = memory.federation, regulars(memory)
     if not present:
         return past
     candidates = present - known
     steady = past.steady_rounds + 1 if candidates == set(past.candidates) else 1
-    sampled = past.sampled or not present >= set(past.candidates)
-    if steady >= (_ROUNDS_AFTER_ABSENCE if sampled else BASELINE_ROUNDS):
+    past = _note_absences(number, set(past.candidates) - present, past)
+    if steady >= (_ROUNDS_AFTER_ABSENCE if past.is_sampled else BASELINE_ROUNDS):
         known, candidates, steady = known | candidates, set(), 0
     return replace(
         past,
@@ -46,8 +47,19 @@ def note_attendance(present: Set[str], memory: Memory) -> FederationMemory:
         regulars=tuple(sorted(known)),
         candidates=tuple(sorted(candidates)),
         steady_rounds=steady,
-        sampled=sampled,
     )
+
+
+def note_late_file(number: int, client: str, memory: FederationMemory) -> FederationMemory:
+    """Take back the client's absence from that round: it took part, so this was no sign of sampling."""
+    absences = memory.absences | {number: tuple(name for name in memory.absences.get(number, ()) if name != client)}
+    return replace(memory, absences={each: names for each, names in absences.items() if names})
+
+
+def _note_absences(number: int, absent: Set[str], memory: FederationMemory) -> FederationMemory:
+    if memory.sampled or any(number - each >= _ROUNDS_FOR_A_LATE_FILE for each in memory.absences):
+        return replace(memory, sampled=True, absences={})
+    return replace(memory, absences=memory.absences | {number: tuple(sorted(absent))}) if absent else memory
 
 
 RULE = Rule(

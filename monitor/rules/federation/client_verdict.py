@@ -85,7 +85,7 @@ def _finding(context: RoundContext, client: str, rule: str, suspicion: Suspicion
     evidence, separator, advice = suspicion.message.rpartition("; ")
     message = f"{evidence}{where}; {advice}" if separator else f"{suspicion.message}{where}"
     # Its strikes are in consecutive rounds only if it takes part in all of them.
-    is_known = rule not in (IDLE, DUPLICATE) and (strikes == 1 or not context.federation.sampled)
+    is_known = rule not in (IDLE, DUPLICATE) and (strikes == 1 or not context.federation.is_sampled)
     first_round = context.given.number - strikes + 1 if is_known else None
     return RoundFinding(client, rule, message, layers, suspicion.partner, first_round)
 

@@ -64,7 +64,7 @@ class RoundContext:
         That is so if it is at times absent, dropped or left out, or if bad clients outweigh it or undo its steps.
         """
         past = self.pasts[client]
-        if self.federation.sampled or past.round != self.given.number - 1:
+        if self.federation.is_sampled or past.round != self.given.number - 1:
             return True
         if STALE in past.flagged:
             return False

@@ -58,7 +58,8 @@ def judge_round(
     clean.update((name, MISSING) for name in given.updates)
     clean.update((name, STRUCTURE) for name in given.profiles.keys() - {finding.client for finding in omissions})
 
-    federation = _remember_round(context, judged, client_missing.note_attendance(given.updates.keys(), memory))
+    attendance = client_missing.note_attendance(given.number, given.updates.keys(), memory)
+    federation = _remember_round(context, judged, attendance)
     if (residual := fit.residual) is not None:
         all_usable = all(given.aggregated.values()) and not omissions
         complete = all_usable and not missing and client_missing.is_usual_turnout(len(pasts), memory.federation)
@@ -87,7 +88,7 @@ def judge_straggler(
     `given` is that round as stored, now with this client's update and, if known, its `last_step`. `memory` is the
     present one. The round's statistics are returned anew, with the straggler counted.
     """
-    federation, pasts = memory.federation, _pasts(given, memory)
+    federation, pasts = client_missing.note_late_file(given.number, client, memory.federation), _pasts(given, memory)
     overtaken = (own_round := pasts[client].round) is not None and own_round >= given.number
     pasts |= {name: _without(past, given.updates[name]) for name, past in pasts.items() if name != client}
     measured = measure(given.updates, given.last_step, pasts)

@@ -118,7 +118,9 @@ class FederationMemory(msgspec.Struct, frozen=True, omit_defaults=True):
     steady_rounds: int = key(name="steady_rounds", default=0)
     """For how long the candidates have been the same."""
     sampled: bool = key(name="sampled", default=False)
-    """A candidate has stayed away before."""
+    """A candidate has stayed away, and its file did not come late either."""
+    absences: dict[int, tuple[str, ...]] = key(name="absences", default_factory=dict)
+    """By recent round, the candidates that stayed away. Their files may still come."""
     disturbed_by: tuple[str, ...] = key(name="disturbed_by", default=())
     """Suspect clients whose updates made up much of a recent global step."""
     disturbed_until: int | None = key(name="disturbed_until", default=None)
@@ -128,6 +130,10 @@ class FederationMemory(msgspec.Struct, frozen=True, omit_defaults=True):
     """Those of them that a client seems to train from. They are not forgotten."""
     sketches: bytes = key(name="sketches", default=b"")
     """An `Update` for each of `earlier_rounds`, then the round's global step if it is known. Stored after the JSON."""
+
+    @property
+    def is_sampled(self) -> bool:
+        return self.sampled or bool(self.absences)
 
     @property
     def earlier_models(self) -> dict[int, Update]:

@@ -174,6 +174,29 @@ def test_sampled_clients_and_guests_are_not_missed():
     assert run.play(guest=run.noise()) == run.play() == set()
 
 
+@pytest.mark.parametrize(
+    ("late", "handed_in", "rounds_later", "is_sampled"),
+    [("a", "a", 0, False), ("ab", "ab", 0, False), ("a", "a", 9, False), ("ab", "a", 0, True), ("a", "a", 10, True)],
+)
+def test_a_late_file_is_no_sign_of_sampling(late, handed_in, rounds_later, is_sampled):
+    run = Run(warm_up=2)
+    run.play(late=late)
+    whole = run.whole
+    for _ in range(rounds_later):
+        run.play()
+    for name in handed_in:
+        run.straggle(name, whole)
+    for _ in range(5):
+        run.play()
+    assert run.play(absent="c") == (set() if is_sampled else {("c", MISSING)})
+    assert run.memory.federation.is_sampled == is_sampled
+
+
+def test_a_client_that_is_always_late_is_not_learnt():
+    run = Run(warm_up=0)
+    assert not any(run.play(late="a") | run.straggle("a") for _ in range(25))
+
+
 def test_named_clients_are_expected_from_the_first_round():
     assert Run(warm_up=0, expected_clients=["a", "z"]).play(absent="b") == {("z", MISSING)}
 
