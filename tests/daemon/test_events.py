@@ -41,6 +41,7 @@ def fail_to_start(listener, root):
 
 
 @pytest.mark.parametrize("use", [probe, start_and_stop, fail_to_start])
+@pytest.mark.heavy
 def test_a_brief_use_on_a_busy_machine_leaks_no_inotify_instance(tmp_path, monkeypatch, use):
     run = InotifyFD.run
 

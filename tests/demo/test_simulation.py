@@ -81,6 +81,7 @@ def test_each_fault_meets_its_rule(kind, rule):
     ],
     ids=str,
 )
+@pytest.mark.heavy
 def test_honest_federations_raise_nothing(changes):
     assert findings(replace(DEMO, **changes)) == {}
 

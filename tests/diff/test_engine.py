@@ -149,6 +149,7 @@ def test_any_float32_matches_the_reference(execution, data, size, threshold):
 
 @both_paths
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])
+@pytest.mark.heavy
 def test_constant_tensors_whose_rounding_errors_all_add_up(execution, dtype):
     for old, new in np.random.default_rng(0).uniform(-100, 100, (300, 2)).astype(dtype):
         assert_like_reference(np.full(4096, old), np.full(4096, new), execution)
@@ -165,6 +166,7 @@ def test_every_16_bit_pattern(execution, dtype):
 
 @both_paths
 @pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "int8", "uint8"])
+@pytest.mark.heavy
 def test_every_8_bit_pattern(execution, dtype):
     patterns = np.arange(256, dtype=np.uint8).view(dtype)
     for place in range(256):
@@ -186,6 +188,7 @@ def test_a_difference_that_rounds_onto_the_threshold(execution):
 
 @both_paths
 @pytest.mark.parametrize("scale", [1e-30, 1, 1e20])
+@pytest.mark.heavy
 def test_a_tensor_of_several_pieces(execution, scale):
     random = np.random.default_rng(0)
     old = random.standard_normal(PIECE + 12345, np.float32) * np.float32(scale)
@@ -214,6 +217,7 @@ def test_the_compiled_pass_reads_files_itself(tmp_path, fingerprint):
         compare(*stored, execution=COMPILED, fingerprint=fingerprint)
 
 
+@pytest.mark.heavy
 def test_results_do_not_depend_on_the_executor():
     values = np.random.default_rng(0).standard_normal(PIECE * 2 + 5, np.float32)
     sides = tensors(w=values), tensors(w=values * 2)

@@ -81,6 +81,7 @@ def test_a_transposed_matrix_is_told_from_one_that_is_nearly_so(verified, monkey
     assert "transposed" not in (verified({"w": turned}, {"w": matrix}).tensors[0].note or "")
 
 
+@pytest.mark.heavy
 def test_the_transposed_test_holds_only_a_band_and_says_where_it_stopped(save, monkeypatch):
     monkeypatch.setattr(transposed, "BAND", 400_000)
     matrix = np.random.default_rng(0).standard_normal((4000, 3000), np.float32)

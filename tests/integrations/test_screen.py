@@ -21,6 +21,7 @@ def play(sites, screen, fault=None):
         ("claims", "client_weight"),
     ],
 )
+@pytest.mark.heavy
 def test_a_bad_client_is_left_out_at_once_and_taken_back(fault, rule):
     sites, screen = Sites(), RoundScreen()
     assert not any(play(sites, screen) for _ in range(7))

@@ -81,6 +81,7 @@ def test_the_page_describes_every_column_of_every_view(history):
     assert described == actual
 
 
+@pytest.mark.heavy
 def test_the_benchmark_fits_the_schema():
     script = Path(__file__).parents[2] / "benchmarks/sql.py"
     command = [sys.executable, script, "--streams=2", "--saves=18", "--tensors=30", "--only=sqlite", "--json"]

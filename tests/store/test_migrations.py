@@ -48,6 +48,7 @@ def test_every_migration_is_known():
     assert [script.revision for script in scripts.walk_revisions()][::-1] == REVISIONS
 
 
+@pytest.mark.heavy
 def test_two_daemons_start_together(database_url, tmp_path):
     save(tmp_path / "runs/step-1.safetensors", weights(1))
 

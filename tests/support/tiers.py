@@ -1,8 +1,8 @@
 """Marks the tests that `make test-quick` leaves out.
 
 `framework` is for tests that import PyTorch or another training framework, in their module, body or fixtures. They are
-also `slow`, as are those that start a daemon or a server, or compile the kernel. Anything else that is slow is marked
-by hand.
+also `slow`, as are those that start a daemon or a server, or compile the kernel. Anything else that is `slow` or
+`heavy` is marked in its own file.
 """
 
 import inspect
@@ -24,7 +24,7 @@ _AT_ANY_LEVEL = re.compile(rf"^\s*{_IMPORT}", re.MULTILINE)
 
 def pytest_ignore_collect(collection_path, config):
     """A module that imports a framework is not even collected for a run that would deselect it: that takes seconds."""
-    leaves_out = config.option.markexpr == "not slow" or config.option.markexpr.endswith("and not framework")
+    leaves_out = config.option.markexpr.startswith("not slow") or config.option.markexpr.endswith("and not framework")
     if leaves_out and collection_path.match("test_*.py") and _module_imports_framework(collection_path):
         return True
     return None

@@ -16,6 +16,7 @@ from monitor.rules.federation.verdict import RoundInput
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.heavy
 def test_extreme_values(seed):
     rng = np.random.default_rng(seed)
     habits = rng.standard_normal((5, SKETCH_SIZE))

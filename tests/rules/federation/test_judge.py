@@ -255,6 +255,7 @@ def test_rounds_with_nothing_to_measure():
         assert (verdict.round.clients, verdict.round.median_norm, verdict.round.residual) == (len(updates), None, None)
 
 
+@pytest.mark.heavy
 def test_many_clients_need_no_square_of_memory():
     rng = np.random.default_rng(0)
     updates = {str(index): update(rng.standard_normal(SKETCH_SIZE)) for index in range(3000)}

@@ -69,6 +69,7 @@ class Watched(Sites):
         ("labels and rate", 3, 1, "client_direction", "its own recent updates"),
     ],
 )
+@pytest.mark.heavy
 def test_a_fault_is_named_with_its_layers(fault, honest_rounds, within, rule, says):
     run = Watched()
     for _ in range(honest_rounds):
@@ -83,6 +84,7 @@ def test_a_fault_is_named_with_its_layers(fault, honest_rounds, within, rule, sa
 
 
 @pytest.mark.parametrize("names", ["ab", "abc", "abcdefgh"])
+@pytest.mark.heavy
 def test_honest_sites_are_left_alone(names):
     run = Watched(names=names, seed=len(names))
     run.play(rounds=20)
@@ -103,6 +105,7 @@ def test_a_personal_head_is_no_stale_model():
 
 
 @pytest.mark.parametrize("fault", ["unscaled", "stale", "noise", "rate", "dropped"])
+@pytest.mark.heavy
 def test_a_site_that_was_bad_from_the_start_is_cleared_once_it_is_mended(fault):
     run = Watched()
     assert run.play(fault, 8)

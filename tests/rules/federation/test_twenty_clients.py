@@ -11,6 +11,7 @@ def found(run):
 
 
 @pytest.mark.parametrize("aggregation", ["median", "fedadam"])
+@pytest.mark.heavy
 def test_a_client_with_more_data_is_no_outlier_where_nothing_tells_its_share(aggregation):
     scenario = Scenario(1004, 20, dirichlet=100, optimizer="momentum", aggregation=aggregation)
     assert found(honest_run(scenario, rounds=4)) == set()
@@ -23,6 +24,7 @@ def test_a_client_with_more_data_is_no_outlier_where_nothing_tells_its_share(agg
         (103018, 0.5, 0.5, Fault("scale", "client-08", 25, 0.2), "client_norm"),  # it shrinks in a disturbed round
     ],
 )
+@pytest.mark.heavy
 def test_only_the_bad_client_is_named(seed, dirichlet, participation, fault, rule):
     scenario = Scenario(seed, 20, dirichlet=dirichlet, optimizer="momentum", participation=participation)
     assert found(faulty_run(honest_run(scenario, fault.start), fault, 3)) == {(fault.client, rule)}
