@@ -22,6 +22,10 @@ def distance(old, new):
 
 def assert_rows_are_kept(released, today):
     for view, rows in released.items():
+        if view == "site_roster":  # only a server has one, and it hears from its site again
+            rows = [{column: row[column] for column in row.keys() - {"last_heard_at"}} for row in rows]
+            assert all(any(row.items() <= kept.items() for kept in today[view]) for row in rows)
+            continue
         assert rows, f"the release has no row in {view}"
         by_old_columns = {tuple(row[column] for column in rows[0]): row for row in today[view]}
         for row in rows:
