@@ -16,7 +16,7 @@ from numpy.typing import DTypeLike
 from monitor.diff.names import ROLES, Role, bare_all, infer_role, layers_of, unnumbered
 from monitor.diff.results import DiffKind, DiffSummary, Overall, TensorDiff
 from monitor.diff.sums import bounded, cosine_of
-from monitor.diff.tensor import Array, is_integral
+from monitor.diff.tensor import Array, is_integral, precision
 
 KINDS = tuple(DiffKind)
 """A kind's position here is its code in columns and in the database, so the order cannot change."""
@@ -280,7 +280,7 @@ class DiffTable(Sequence[TensorDiff]):
         return replace(self, **dict(zip(names, exact, strict=True)))
 
     def names_where(self, mask: Array) -> list[str]:
-        return [self.names[row] for row in np.flatnonzero(mask).tolist()]
+        return [self.names[row] for row in mask.nonzero()[0].tolist()]
 
     def per_form(self, value_of: Callable[[Form], object], dtype: DTypeLike = np.float64) -> Array:
         """A column that follows from shapes, dtypes and notes. `value_of` runs once for each distinct form."""
@@ -288,18 +288,16 @@ class DiffTable(Sequence[TensorDiff]):
         return column
 
     def is_kind(self, *kinds: DiffKind) -> Array:
-        mask: Array = np.array([kind in kinds for kind in KINDS])[self.kind]
-        return mask
+        return _is_among(self.kind, map(KINDS.index, kinds))
 
     def is_role(self, *roles: Role) -> Array:
-        mask: Array = np.array([role in roles for role in ROLES])[self.role]
-        return mask
+        return _is_among(self.role, map(ROLES.index, roles))
 
-    def matching(self, patterns: Iterable[str]) -> Array:
+    def matching(self, patterns: Collection[str]) -> Array:
         """The rows whose name, with or without wrappers, equals one of the patterns or matches it as a glob."""
-        choices = [choice for pattern in patterns for choice in (translate(pattern), rf"{re.escape(pattern)}\Z")]
-        mask = np.zeros(len(self), bool)
-        if choices:
+        mask = np.zeros(len(self.names), bool)
+        if patterns:
+            choices = (choice for pattern in patterns for choice in (translate(pattern), rf"{re.escape(pattern)}\Z"))
             match = re.compile("|".join(choices)).match
             for names in (self.names,) if self.bare_names is self.names else (self.names, self.bare_names):
                 mask |= np.fromiter(map(bool, map(match, names)), bool, len(names))
@@ -330,6 +328,22 @@ class DiffTable(Sequence[TensorDiff]):
     def numel(self) -> Array:
         """Of the new side, or of the old one where the tensor was removed."""
         return self.per_form(lambda form: form.numel, np.int64)
+
+    @cached_property
+    def root_size(self) -> Array:
+        """Divides a norm or distance into the root mean square of one element."""
+        size: Array = np.sqrt(np.maximum(self.numel, 1))
+        return size
+
+    @cached_property
+    def rank(self) -> Array:
+        """How many axes are longer than 1: none for a scalar, one for a vector, more for a matrix."""
+        return self.per_form(lambda f: len(shape := f.new_shape or f.old_shape or ()) - shape.count(1), np.int8)
+
+    @cached_property
+    def rounding(self) -> Array:
+        """The relative change that the new dtype's rounding alone can make."""
+        return self.per_form(lambda form: precision(form.new_dtype))
 
     @cached_property
     def row_count(self) -> Array:
@@ -375,6 +389,12 @@ class DiffTable(Sequence[TensorDiff]):
     def is_unread(self) -> Array:
         """The new side's values were not decoded, so they may hold anything."""
         mask: Array = np.isnan(self.nan_elements) & ~self.is_kind(DiffKind.REMOVED)
+        return mask
+
+    @cached_property
+    def has_finite_values(self) -> Array:
+        """The new side has values, and all are finite."""
+        mask: Array = (self.nan_elements == 0) & (self.nonfinite == 0) & (self.numel > 0)
         return mask
 
     @cached_property
@@ -426,6 +446,13 @@ class DiffTable(Sequence[TensorDiff]):
 
 def _unpickled(known: Sequence[str], columns: Array, others: Mapping[str, Any]) -> DiffTable:
     return DiffTable(**others, **dict(zip(known, columns, strict=True)))
+
+
+def _is_among(column: Array, codes: Iterator[int]) -> Array:
+    mask: Array = column == next(codes)
+    for code in codes:
+        mask |= column == code
+    return mask
 
 
 def is_unknown(column: Array) -> bool:

@@ -125,6 +125,16 @@ def is_integral(dtype: str) -> bool:
     return dtype.startswith(("int", "uint", "bool"))
 
 
+# One unit in the last place, relative to the value.
+_ROUNDING = {"bfloat16": 2.0**-7, "float16": 2.0**-10, "float32": 2.0**-23, "float64": 0.0}
+_COARSE_ROUNDING = 2.0**-4
+
+
+def precision(dtype: str | None) -> float:
+    """The relative change that the dtype's rounding alone can make."""
+    return _ROUNDING.get(dtype or "", _COARSE_ROUNDING)
+
+
 # A checkpoint's tensors as columns, so that 150,000 of them are a few arrays and not 450,000 objects.
 
 

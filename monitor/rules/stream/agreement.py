@@ -10,11 +10,12 @@ import numpy as np
 
 from monitor.diff.names import is_fused_experts, may_be_tokens
 from monitor.diff.results import DiffKind
+from monitor.diff.table import is_unknown
 from monitor.diff.tensor import Array
 from monitor.rules.rule import Problem, TensorRuleSettings, limit
 from monitor.rules.stream.checks import HEAD, STREAM_RULES, named, one_cause, rate_of, steps_taken, streak
 from monitor.rules.stream.context import NO_USABLE_WEIGHTS, Context, StreamRule, signals
-from monitor.rules.stream.measures import FLOAT16_MAX, STACK, by_module, median, named_among, names_of, rank, ranked
+from monitor.rules.stream.measures import FLOAT16_MAX, STACK, by_module, median, named_among, names_of, ranked
 from monitor.util.text import counted, some_of
 
 _LAYER = re.compile(r"((?:.*?\.)??(?:layers?|h|blocks?))\.(\d{1,6})\.(.+)")
@@ -134,7 +135,7 @@ def _experts(context: Context, config: Mapping[str, Any], lists: _Siblings) -> I
 
 def _parts(context: Context, lists: _Siblings) -> Iterator[Problem]:
     """One member lacks a matrix that all its siblings have. A first layer may, and hybrids have several kinds."""
-    lacking, is_matrix = list[str](), rank(context.table) > 1
+    lacking, is_matrix = list[str](), context.table.rank > 1
     for name, members in lists.items():
         number = min(members, key=lambda each: len(members[each]))
         first, *others = [parts for each, parts in members.items() if each != number] or [{}]
@@ -153,7 +154,7 @@ def _is_generative(config: Mapping[str, Any]) -> bool:
 
 def _vocabulary(context: Context, config: Mapping[str, Any], there: Array) -> Iterator[Problem]:
     table, tokens = context.table, _declared(config, "vocab_size")
-    embeddings = np.flatnonzero(named_among(table, there & (rank(table) == 2), _EMBEDDING.search))
+    embeddings = np.flatnonzero(named_among(table, there & (table.rank == 2), _EMBEDDING.search))
     if not (tokens and len(embeddings)):
         return
     fitting = there & table.per_form(
@@ -199,12 +200,12 @@ def _empty_adapter(context: Context, settings: InconsistentSettings) -> Iterator
     ups &= context.watched(settings) & ~context.frozen & (table.numel > 0) & ~table.is_kind(DiffKind.REMOVED)
     if steps is None:  # without its configuration, the number in a file's name may count anything
         steps = context.evidence.step if context.evidence.facts.adapter_config else 0
-    is_due = steps >= settings.adapter_steps
-    is_empty = ups.any() and (table.new_norm[ups] == 0).all()
+    if not (steps >= settings.adapter_steps and ups.any() and (table.new_norm[ups] == 0).all()):
+        return
     # In a whole model, an adapter at zero may just have been merged.
     is_alone = not (context.roles.matrices & ~context.roles.adapter & ~named(context, "tokens", may_be_tokens)).any()
     is_alone = is_alone or bool(context.evidence.facts.adapter_config)
-    if is_empty and is_due and is_alone and not context.has_found("zeroed"):
+    if is_alone and not context.has_found("zeroed"):
         message = (
             f"the adapter changes nothing, since every lora_B is all zeros: {by_module(table, ups)}. "
             "It gets no gradient, or other tensors are saved than were trained, as under ZeRO-3 or FSDP"
@@ -259,12 +260,14 @@ def _copies(context: Context, settings: InconsistentSettings) -> Iterator[Proble
 def _identical_experts(context: Context, settings: InconsistentSettings) -> Iterator[Problem]:
     """Experts that are made from one dense layer begin equal, but cannot stay so while they train."""
     table = context.table
+    if not ((table.twin >= 0) | (table.identical_rows > 0)).any():
+        return
     training = context.roles.matrices & ~context.roles.adapter & context.watched(settings) & (table.relative_change > 0)
     training &= ~(table.update_cosine < -settings.only_decay)
     single = training & named(context, "expert", _EXPERT.match)
     same = single & ~np.isnan(table.twin)
     same &= same.sum() > settings.equal_experts * single.sum()
-    same |= named_among(table, training & (rank(table) == STACK) & (table.identical_rows > 0), is_fused_experts)
+    same |= named_among(table, training & (table.rank == STACK) & (table.identical_rows > 0), is_fused_experts)
     if same.any():
         message = (
             f"experts train but are equal to the bit: {by_module(table, same)}. "
@@ -274,13 +277,16 @@ def _identical_experts(context: Context, settings: InconsistentSettings) -> Iter
 
 
 def _hidden_overflow(context: Context, settings: InconsistentSettings) -> Iterator[Problem]:
-    table, trained = context.table, (context.roles.trained | context.roles.copy) & context.watched(settings)
+    table = context.table
+    if not (table.is_saturated.any() or context.evidence.facts.hides_non_finite):
+        return
+    trained = (context.roles.trained | context.roles.copy) & context.watched(settings)
     hit = trained & table.is_saturated
     is_no_mask = table.new_norm < FLOAT16_MAX * np.sqrt(settings.mask_share * table.numel)
     hit &= is_no_mask | context.evidence.facts.hides_non_finite
     if context.evidence.facts.hides_non_finite:
         usual = context.columns.get("zero_share", table.zero_share)
-        wiped = trained & (rank(table) > 1) & (table.zero_share > usual + settings.new_zeros)
+        wiped = trained & (table.rank > 1) & (table.zero_share > usual + settings.new_zeros)
         context.keep_magnitudes(zero_share=np.where(wiped, usual, table.zero_share))
         hit |= wiped
     if hit.any() and not context.has_found("outlier", "zeroed"):
@@ -402,7 +408,9 @@ def _scheduler(context: Context, settings: CountSettings) -> Iterator[Problem]:
 
 def _average(context: Context, settings: CountSettings) -> Iterator[Problem]:
     table, state = context.table, context.state
-    averages = ~np.isnan(table.leader) & (rank(table) > 1) & context.watched(settings) & ~context.frozen
+    if is_unknown(table.leader):
+        return
+    averages = ~np.isnan(table.leader) & (table.rank > 1) & context.watched(settings) & ~context.frozen
     averages = named_among(table, averages, _AVERAGE.search)
     averages[averages] = table.l2_distance[table.leader[averages].astype(np.intp)] > 0
     if not averages.any():

@@ -8,13 +8,12 @@ from dataclasses import replace
 import numpy as np
 
 from monitor.diff.names import may_be_tokens
-from monitor.diff.results import DiffKind
 from monitor.diff.table import Form
 from monitor.diff.tensor import Array
 from monitor.evidence import OptimizerGroup, OptimizerStatus
 from monitor.rules.rule import Problem, SettingsT, TensorRuleSettings, weighed
 from monitor.rules.stream.context import Context
-from monitor.rules.stream.measures import FINE, median, rank, root_size
+from monitor.rules.stream.measures import FINE, median
 
 STREAM_RULES = ("update_spike", "stalled", "not_training", "frozen_changed", "optimizer_reset")
 """The last of the rules that hold a run against its past. They date a fault best, so they speak first."""
@@ -65,10 +64,9 @@ def streak(context: Context, key: str, holds: object) -> int:
 
 def named(context: Context, key: str, test: Callable[[str], object]) -> Array:
     """The rows whose name passes a test, whatever their layer's number. It is kept under `key` for the next save."""
-    known = context.column(key, np.int8)
-    if not known.all():
-        known[:] = np.where(context.table.is_named(test), 1, -1)
-    context.columns[key] = known
+    known = context.columns.get(key)
+    if known is None or np.count_nonzero(known) < len(known):
+        known = context.columns[key] = np.where(context.table.is_named(test), 1, -1).astype(np.int8)
     passes: Array = known > 0
     return passes
 
@@ -109,7 +107,7 @@ def matrices(context: Context, settings: TensorRuleSettings) -> Array:
     """The trained matrices that are there and finite, without adapters and those that the user froze."""
     table, roles = context.table, context.roles
     chosen: Array = roles.matrices & ~roles.adapter & context.watched(settings) & ~context.frozen
-    chosen &= (table.nonfinite == 0) & (table.numel > 0) & ~table.is_kind(DiffKind.REMOVED) & ~table.is_unread
+    chosen &= table.has_finite_values
     return chosen
 
 
@@ -122,7 +120,7 @@ def dense(context: Context, settings: TensorRuleSettings) -> Array:
 
 def sizes(context: Context) -> Array:
     """The root mean square of each tensor."""
-    size: Array = context.table.new_norm / root_size(context.table)
+    size: Array = context.table.new_norm / context.table.root_size
     return size
 
 
@@ -150,14 +148,14 @@ def is_random(context: Context) -> Array:
         if isinstance(deviation, float) and deviation > 0:
             # The largest of n normal values lies within a deviation of the root of 2 ln n.
             is_normal = abs(table.max_abs / table.std - np.sqrt(2 * np.log(table.numel))) < 1
-            drawn |= is_normal & (abs(table.std / deviation - 1) < limits.drawn_error + 2 / root_size(table))
+            drawn |= is_normal & (abs(table.std / deviation - 1) < limits.drawn_error + 2 / table.root_size)
     return drawn
 
 
 def is_untrained(context: Context, rows: Array) -> bool:
     """Whether the model is as it was initialised: most of these matrices, or all of its norms and biases."""
     table, limits = context.table, context.common
-    vectors = context.roles.trained & (rank(table) == 1)
+    vectors = context.roles.trained & (table.rank == 1)
     is_plain = (abs(table.mean - 1) < limits.plain_spread) | (table.max_abs < limits.plain_bias)
     are_plain = vectors.any() and (is_plain & (table.std < limits.plain_spread))[vectors].all()
     return bool(rows.any() and (are_plain or is_random(context)[rows].mean() > limits.drawn_share))
@@ -171,7 +169,7 @@ def classes_of(context: Context) -> list[int]:
     found: set[int] = set()
     rows = np.flatnonzero(context.roles.matrices & ~context.roles.adapter)
     shapes = [table.forms[form].new_shape or (0, 0) for form in np.unique(table.form[rows]).tolist()]
-    biases = set(table.numel[context.roles.trained & (rank(table) < 2)].tolist())
+    biases = set(table.numel[context.roles.trained & (table.rank < 2)].tolist())
     for outputs, inputs in ((0, 1), (-1, -2)):  # as PyTorch orders the axes, and as Keras does
         ends = {shape[outputs] for shape in shapes} - {shape[inputs] for shape in shapes}
         found |= ends & biases
@@ -187,7 +185,7 @@ def output_layer(context: Context) -> tuple[int, int, int] | None:
         shape = table.forms[table.form[row]].new_shape or (0, 0)
         layers.append((row, len(shape), *(shape[-2:] if is_keras(table.names[row]) else shape[1::-1])))
     taken = {inputs for _, _, inputs, _ in layers}
-    biases = set(table.numel[context.roles.trained & (rank(table) == 1)].tolist()) - taken
+    biases = set(table.numel[context.roles.trained & (table.rank == 1)].tolist()) - taken
     ends = [(row, inputs, outputs) for row, axes, inputs, outputs in layers if axes == 2 and inputs > outputs in biases]
     return ends[0] if len(ends) == 1 and 1 < len(layers) < _MOST_LAYERS else None
 

@@ -19,7 +19,7 @@ from monitor.diff.tensor import Array
 from monitor.evidence import Evidence
 from monitor.rules.rule import Problem, Rule, SettingsT, TensorRuleSettings, limit
 from monitor.rules.stream.baseline import Baseline, figures_of
-from monitor.rules.stream.measures import FINE, magnitudes, median, rank, root_size
+from monitor.rules.stream.measures import FINE, magnitudes, median
 from monitor.rules.stream.state import RuleState
 from monitor.util.setting_types import Section
 
@@ -101,8 +101,9 @@ class Roles:
 
 def roles_of(table: DiffTable, kept: RuleState, declared: Array, limits: CommonSettings) -> tuple[Roles, RuleState]:
     """The roles, and what to keep for the next save. The user has `declared` some rows to be parameters."""
-    flags = {key: np.array(kept.columns.get(key, np.zeros(len(table))), bool) for key in _FLAGS}
-    is_new, is_matrix = ~flags["seen"], rank(table) > 1
+    unset = np.zeros(len(table), bool)
+    flags = {key: kept.columns.get(key, unset).astype(bool) for key in _FLAGS}
+    is_new, is_matrix = ~flags["seen"], table.rank > 1
     if is_new.any():
         for key, pattern in _NAMES.items():
             flags[key][is_new] = table.is_named(pattern.search)[is_new]
@@ -110,11 +111,13 @@ def roles_of(table: DiffTable, kept: RuleState, declared: Array, limits: CommonS
     flags["seen"][:] = True
     flags["held"] |= table.has_optimizer_state == 1
     flags["copy"] |= _is_copy(table, flags["follower"])
-    flags["tally"] |= ~named & (
-        (is_new & _is_sum(table, limits)) | (table.is_kind(DiffKind.SHAPE_CHANGED) & named.any())
-    )
+    if not named.all():
+        flags["tally"] |= ~named & (
+            (is_new & _is_sum(table, limits)) | (table.is_kind(DiffKind.SHAPE_CHANGED) & named.any())
+        )
     stays_mask = flags["mask"] & (table.is_kind(DiffKind.REMOVED) | table.is_constant)
-    flags["mask"] = stays_mask | (_is_mask(table, named) & (is_new | ~named | flags["mask"]))
+    may_be_mask = is_new | ~named | flags["mask"]
+    flags["mask"] = stays_mask | (_is_mask(table, named) & may_be_mask) if may_be_mask.any() else stays_mask
 
     is_sure = table.is_trainable & (declared | flags["held"])
     bookkeeping = ~is_sure & (~table.is_role(Role.WEIGHT) | flags["tally"] | flags["mask"])
@@ -135,7 +138,7 @@ def roles_of(table: DiffTable, kept: RuleState, declared: Array, limits: CommonS
 
 def _is_sum(table: DiffTable, limits: CommonSettings) -> Array:
     """A count, or large throughout. A single large value among others is an outlier."""
-    is_large = (table.new_norm > limits.sum_size * root_size(table)) & (
+    is_large = (table.new_norm > limits.sum_size * table.root_size) & (
         table.max_abs < limits.sum_alone * table.new_norm
     )
     is_sum: Array = is_large | table.is_count
@@ -144,18 +147,18 @@ def _is_sum(table: DiffTable, limits: CommonSettings) -> Array:
 
 def _is_mask(table: DiffTable, named: Array) -> Array:
     """Zeros and ones, a fill value of one or infinity, or one of the unit vectors that a spectral norm iterates."""
-    is_fill = ~named & ~(table.std > 0) & ((table.inf_elements > 0) | ((table.mean == 1) & (rank(table) > 1)))
-    is_unit = (rank(table) == 1) & (abs(table.new_norm - 1) < FINE) & (table.std > 0)
+    is_fill = ~named & ~(table.std > 0) & ((table.inf_elements > 0) | ((table.mean == 1) & (table.rank > 1)))
+    is_unit = (table.rank == 1) & (abs(table.new_norm - 1) < FINE) & (table.std > 0)
     is_mask: Array = table.is_binary | is_fill | is_unit
     return is_mask
 
 
 def _is_copy(table: DiffTable, is_follower: Array) -> Array:
     """It has the values that another tensor has just left, or is named as a follower and has one to follow."""
-    moved = table.is_trainable & (table.l2_distance > 0) & (table.old_norm > table.old_max_abs)
-    now, before = table.new_norm + 1j * table.max_abs, table.old_norm + 1j * table.old_max_abs
-    lags: Array = (table.l2_distance == 0) & (rank(table) > 0) & ~table.is_constant
+    lags: Array = (table.l2_distance == 0) & (table.rank > 0) & ~table.is_constant
     if lags.any():
+        moved = table.is_trainable & (table.l2_distance > 0) & (table.old_norm > table.old_max_abs)
+        now, before = table.new_norm + 1j * table.max_abs, table.old_norm + 1j * table.old_max_abs
         lags[lags] = np.isin(now[lags], before[moved & (now != before)])
     if is_follower.any():
         lags |= is_follower & np.isin(table.numel, table.numel[table.is_trainable & ~is_follower])

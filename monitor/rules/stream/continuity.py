@@ -15,11 +15,11 @@ import numpy as np
 from monitor.diff.names import is_buffer
 from monitor.diff.results import DiffKind
 from monitor.diff.table import DiffTable, Form
-from monitor.diff.tensor import Array, is_integral
+from monitor.diff.tensor import Array, is_integral, precision
 from monitor.evidence import Evidence
 from monitor.rules.rule import Problem, RuleSettings, TensorRuleSettings, limit
 from monitor.rules.stream.context import NO_USABLE_WEIGHTS, Context, StreamRule
-from monitor.rules.stream.measures import FEW, allowance, listed, named_among, names_of, precision
+from monitor.rules.stream.measures import FEW, allowance, listed, named_among, names_of
 from monitor.util.text import counted, some_of
 
 

@@ -11,17 +11,19 @@ from monitor.diff.results import DiffKind
 from monitor.diff.tensor import Array
 from monitor.rules.rule import CriticalTensorRuleSettings, Problem, RuleSettings, TensorRuleSettings, limit
 from monitor.rules.stream.context import Context, StreamRule
-from monitor.rules.stream.measures import listed, named_among, names_of, rank, ranked
+from monitor.rules.stream.measures import listed, named_among, names_of, ranked
 from monitor.rules.stream.optimizer import OPTIMIZER_SUBJECT, optimizer_damage
 from monitor.util.text import counted, some_of
 
 
 def _non_finite(context: Context, settings: CriticalTensorRuleSettings) -> Iterator[Problem]:
     table, counts = context.table, context.table.nonfinite
-    hit = (counts > 0) & context.watched(settings) & ~_is_constant_infinity(context)
-    nans, infs = int(table.nan_elements[hit].sum()), int(table.inf_elements[hit].sum())
+    hit, nans = counts > 0, 0
+    if hit.any():
+        hit &= context.watched(settings) & ~_is_constant_infinity(context)
     context.columns["hit"] = hit
     if hit.any():
+        nans, infs = int(table.nan_elements[hit].sum()), int(table.inf_elements[hit].sum())
         is_new = np.isnan(table.changed_elements) | (table.nonfinite_changes >= counts)
         rows = ranked(hit, is_new, counts)
         amounts = " and ".join(f"{amount:,} {what}" for amount, what in ((nans, "NaN"), (infs, "infinite")) if amount)
@@ -84,7 +86,9 @@ def _zeroed(context: Context, settings: ZeroedSettings) -> Iterator[Problem]:
     if table.is_kind(DiffKind.REMOVED).all():
         yield Problem(ZEROED.name, "the checkpoint has no tensors", subject="empty", damages=True)
         return
-    already, is_matrix = context.column("zero", bool), rank(table) > 1
+    already, is_matrix = context.column("zero", bool), table.rank > 1
+    if not (already | (table.new_norm == 0)).any():
+        return
     had_values = (table.old_norm > 0) & (is_matrix | ~(table.old_max_abs < settings.underflow))
     zero = (table.new_norm == 0) & (had_values | already) & (table.nonfinite == 0) & (table.numel > 0)
     zero &= context.watched(settings) & ~table.is_role(Role.OPTIMIZER) & ~(roles.adapter & roles.is_merge)
@@ -144,13 +148,15 @@ def _invalid_tensor(context: Context, settings: TensorRuleSettings) -> Iterator[
             value=table.min_value[rows[0]],
             limit=0,
         )
-    was_empty = context.column("empty", bool)
+    context.columns["negative"], was_empty = negative, context.column("empty", bool)
+    if not (was_empty | (table.numel == 0)).any():
+        return
     empty = watched & (table.numel == 0) & ~table.is_kind(DiffKind.REMOVED) & table.is_role(Role.WEIGHT)
-    empty &= ~(context.roles.adapter & (rank(table) > 1))  # AdaLoRA prunes down to rank 0
+    empty &= ~(context.roles.adapter & (table.rank > 1))  # AdaLoRA prunes down to rank 0
     had_values = table.per_form(lambda form: 0 not in (form.old_shape or (0,)), bool) & context.roles.named
     empty = (empty & (had_values | was_empty)) | named_among(table, empty, _WEIGHT.search)
     context.mark_explained(empty | was_empty)
-    context.columns.update(negative=negative, empty=empty)
+    context.columns["empty"] = empty
     if empty.any():
         rows = np.flatnonzero(empty)
         yield Problem(

@@ -12,17 +12,7 @@ from monitor.diff.tensor import Array
 from monitor.rules.rule import Problem, TensorRuleSettings, limit, weighed
 from monitor.rules.stream.context import NO_USABLE_WEIGHTS, Context, StreamRule, signals
 from monitor.rules.stream.leaps import DAMAGE, UPDATE_SPIKE
-from monitor.rules.stream.measures import (
-    allowance,
-    listed,
-    magnitudes,
-    median,
-    named_among,
-    names_of,
-    rank,
-    ranked,
-    root_size,
-)
+from monitor.rules.stream.measures import allowance, listed, magnitudes, median, named_among, names_of, ranked
 from monitor.util.text import counted
 
 _BIAS = re.compile("bias", re.IGNORECASE)
@@ -100,7 +90,7 @@ def _diverging(context: Context, settings: DivergingSettings) -> Iterator[Proble
     old, new, move = (_with_model(column, judged) for column in (table.old_norm, table.new_norm, table.l2_distance))
     found, span = [], context.span
     if span and move[_MODEL]:
-        growths = _growths(context, settings, old, new, move, _with_model(root_size(table), judged), span)
+        growths = _growths(context, settings, old, new, move, _with_model(table.root_size, judged), span)
         found = [(weighed(_divergence(context, settings, each)), each) for each in growths if each.where.any()]
     elif context.explained.all():
         _keep(context, norm_saves=0 * move, update_saves=0 * move, move=0 * move)
@@ -150,7 +140,7 @@ def _growths(
 
     # A tensor that starts small can grow at any rate until it is as large as the others.
     # A gain that starts at zero grows straight towards 1, but a bias turns as it grows.
-    vectors = rank(table) < 2
+    vectors = table.rank < 2
     is_vector = np.append(vectors & ~named_among(table, vectors & is_scaled[:_MODEL], _BIAS.search), False)
     floor = np.append(np.full(len(table), 2 * typical), settings.small_weights)
     is_large = is_many & (rms > np.maximum(floor, is_vector * settings.small_bias))
@@ -265,7 +255,7 @@ def _typical_size(context: Context, watched: Array) -> float:
     """
     table = context.table
     chosen = watched & (table.new_norm > 0)
-    sizes = (table.new_norm / root_size(table))[chosen]
+    sizes = (table.new_norm / table.root_size)[chosen]
     order = np.argsort(sizes)
     elements = np.cumsum(table.numel[chosen][order])
     by_elements = float(sizes[order][np.searchsorted(elements, elements[-1] / 2)]) if chosen.any() else 0.0

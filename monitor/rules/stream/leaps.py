@@ -25,10 +25,7 @@ from monitor.rules.stream.measures import (
     median,
     named_among,
     names_of,
-    rank,
     ranked,
-    root_size,
-    rounding,
 )
 from monitor.util.text import counted
 
@@ -79,8 +76,12 @@ def _outlier(context: Context, settings: OutlierSettings) -> Iterator[Problem]:
     watched = context.watched(settings) & ~table.is_integral & ~table.is_role(Role.OPTIMIZER)
     leap, before = context.column("leap"), context.column("before")
     was_held = leap > 0
-    held = was_held & watched & ~_is_gone(context, settings, leap, before)
     scores = np.where(watched & ~was_held, _leap_scores(context, settings), 0)
+    is_large = table.max_abs > min(settings.absurd, FLOAT16_MAX / 2)
+    if not (was_held | (scores > 0) | is_large).any():
+        context.forget()
+        return
+    held = was_held & watched & ~_is_gone(context, settings, leap, before)
     absurd, near_limit = (watched & rows for rows in _too_large(context, settings, held | (scores > 0)))
     leapt, was_near_limit = scores > 0, context.column("near_limit", bool)
     context.columns["near_limit"] = near_limit
@@ -141,7 +142,10 @@ def _outlier(context: Context, settings: OutlierSettings) -> Iterator[Problem]:
 def _leap_scores(context: Context, settings: OutlierSettings) -> Array:
     """0 for a tensor in which nothing leapt."""
     table, roles = context.table, context.roles
-    move, size, peak = table.max_abs_diff, root_size(table), context.baseline.peak_move(context.span)
+    move, size = table.max_abs_diff, table.root_size
+    if not ((table.max_abs > settings.value_factor * table.old_max_abs) | (move > table.old_max_abs / 2)).any():
+        return np.zeros(len(table))  # neither score below can pass 1
+    peak = context.baseline.peak_move(context.span)
     moving = (roles.trained | (roles.copy & (table.max_abs > settings.absurd))) & (move > 0) & ~context.explained
     # A tensor that has hardly moved so far, as in a warm-up, may still move as the others do.
     usual = np.maximum(peak, max(median(peak[peak > 0]), median(move[moving]) if moving.sum() >= FEW else 0))
@@ -165,7 +169,7 @@ def _too_large(context: Context, settings: OutlierSettings, has_leapt: Array) ->
     """The absurd values, and those near float16's limit. Constant masks and tables of large numbers are neither."""
     table, roles, value = context.table, context.roles, context.table.max_abs
     stands_out = (value > settings.alone * table.new_norm) | (
-        value > settings.stands_out * table.new_norm / root_size(table)
+        value > settings.stands_out * table.new_norm / table.root_size
     )
     stands_out &= table.numel >= settings.least_elements
     is_weight = roles.trained | roles.copy | (roles.named & ~roles.bookkeeping & (value > settings.flipped))
@@ -303,14 +307,16 @@ def _spike(context: Context, settings: SpikeSettings, moves: Array, span: float)
     known = np.count_nonzero(baseline.distances, axis=0) >= settings.least_history
     if not known.any():
         return None, known
-    moves, size, past = moves * table.is_kind(DiffKind.VALUE_CHANGED), root_size(table), baseline.updates(span)
+    moves, size, past = moves * table.is_kind(DiffKind.VALUE_CHANGED), table.root_size, baseline.updates(span)
     usual, peak = past.max(axis=0), baseline.peak_update(span)
+    if not (moves > settings.peak_factor * peak).any():
+        return None, np.zeros(len(table), bool)
     usual_per_element = (usual / size)[known]
     # A tensor that was frozen has no past, and may start to move like the fastest of the others.
     usual = np.where(known, usual, np.maximum(usual, usual_per_element.max() * size))
     peak = np.where(known, peak, np.maximum(peak, (peak / size).max() * size))
     ratios, old = moves / usual, zero_for_nan(table.old_norm) * (moves > 0)
-    matters = (moves / size > settings.stands_out * median(usual_per_element)) & (moves > rounding(table) * old)
+    matters = (moves / size > settings.stands_out * median(usual_per_element)) & (moves > table.rounding * old)
     matters &= moves > settings.peak_factor * peak
     spiking = matters & (ratios > settings.tensor_factor)
     total, largest, highest = (float(np.linalg.norm(each[..., known], axis=-1).max()) for each in (moves, past, peak))
@@ -367,12 +373,12 @@ def _may_be_cycle(context: Context, past: Array) -> bool:
 def _statistics_leap(context: Context, settings: SpikeSettings) -> Iterator[Problem]:
     """Running statistics that had settled change their scale, while the weights go on as before."""
     table, calm = context.table, context.column("calm", int)
-    growth = table.new_norm / table.old_norm
-    factor, is_calm = (
-        np.maximum(growth, 1 / growth),
-        (table.l2_distance > 0) & (table.relative_change < 1 / context.common.near),
-    )
+    is_calm = (table.l2_distance > 0) & (table.relative_change < 1 / context.common.near)
     context.columns["calm"] = np.where(is_calm, np.minimum(calm + 1, settings.least_history), 0).astype(np.uint8)
+    if not context.roles.bookkeeping.any():
+        return
+    growth = table.new_norm / table.old_norm
+    factor = np.maximum(growth, 1 / growth)
     leapt = context.roles.bookkeeping & context.watched(settings) & (table.numel > 1) & np.isfinite(factor)
     leapt &= (calm >= settings.least_history - 1) & (factor > settings.statistics_factor)
     if len(rows := ranked(named_among(table, leapt, is_buffer), factor)):
@@ -398,8 +404,10 @@ def _statistics_leap(context: Context, settings: SpikeSettings) -> Iterator[Prob
 def _copy_leaves(context: Context, settings: SpikeSettings) -> Iterator[Problem]:
     """An average or a target network may jump towards what it follows, but never away from it."""
     table, lag = context.table, context.column("lag")
+    if not (lag.any() or (table.lag > 0).any()):
+        return
     context.keep_magnitudes(lag=table.lag)
-    copies = context.roles.copy & context.watched(settings) & (rank(table) > 1) & (lag > 0)
+    copies = context.roles.copy & context.watched(settings) & (table.rank > 1) & (lag > 0)
     left = (
         copies
         & (np.minimum(table.relative_change, table.lag) > settings.displacement)
@@ -438,6 +446,10 @@ def _track_damage(context: Context, moves: Array, hit: Array | None) -> bool:
     """Whether the weights still hold a spike. It is trained away once ordinary updates have covered its distance."""
     table = context.table
     displaced, before = context.column("displaced"), context.column("norm_before")
+    if hit is None and not displaced.any():
+        for key in ("displaced", "norm_before", "spent"):
+            context.columns.pop(key, None)
+        return False
     if hit is None:
         spent = np.hypot(context.column("spent"), moves * (not context.baseline.is_inflated))
     else:
@@ -453,6 +465,8 @@ def _track_damage(context: Context, moves: Array, hit: Array | None) -> bool:
 def _undo_damage(context: Context, settings: SpikeSettings) -> bool:
     """Forget the displacements that this checkpoint takes back. Returns whether there were any."""
     table, displaced, before = context.table, context.column("displaced"), context.column("norm_before")
+    if not displaced.any():
+        return False
     moved_back = (table.l2_distance > displaced / context.common.near) | context.went_back
     undone = (
         (displaced > 0) & moved_back & (abs(table.new_norm - before) < settings.restored * (2 * before + displaced))

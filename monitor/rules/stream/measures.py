@@ -22,9 +22,7 @@ FINE = 1e-6
 """The rounding of float32 is below this, and that of every narrower dtype above."""
 TINY, HUGE = 1e-30, 1e38
 """Float32 still holds both. They keep a quotient finite, and bear on no judgement."""
-# One unit in the last place, relative to the value.
-_ROUNDING = {"bfloat16": 2.0**-7, "float16": 2.0**-10, "float32": 2.0**-23, "float64": 0.0}
-_COARSE_ROUNDING = 2.0**-4
+_MOST_COUNTED = 255
 _LISTED = 3
 _SEPARATOR = re.compile(r"[./]")
 _NUMBER = re.compile(r"(?<![^./])\d+(?![^./])")
@@ -32,42 +30,22 @@ _MAX_GROUPS = 5
 _MAX_SEARCHED = 2000
 
 
-def precision(dtype: str | None) -> float:
-    """The relative change that the dtype's rounding alone can make."""
-    return _ROUNDING.get(dtype or "", _COARSE_ROUNDING)
-
-
-def rounding(table: DiffTable) -> Array:
-    return table.per_form(lambda form: precision(form.new_dtype))
-
-
 def is_fine(table: DiffTable) -> Array:
     """The tensors that are at least as precise as float32."""
-    fine: Array = rounding(table) < FINE
+    fine: Array = table.rounding < FINE
     return fine
 
 
 def counted_on(counts: Array, holds: Array) -> Array:
     """For how many saves in a row something has held of each tensor, as far as a byte counts."""
-    return np.where(holds, np.minimum(counts.astype(int) + 1, np.iinfo(np.uint8).max), 0).astype(np.uint8)
-
-
-def root_size(table: DiffTable) -> Array:
-    """Divides a norm or distance into the root mean square of one element."""
-    size: Array = np.sqrt(np.maximum(table.numel, 1))
-    return size
-
-
-def rank(table: DiffTable) -> Array:
-    """How many axes are longer than 1: none for a scalar, one for a vector, more for a matrix."""
-    return table.per_form(lambda form: len(shape := form.new_shape or form.old_shape or ()) - shape.count(1), np.int8)
+    return np.where(holds, np.minimum(counts.astype(int) + 1, _MOST_COUNTED), 0).astype(np.uint8)
 
 
 def median(values: Array) -> float:
     """0 if there are no values. On the few tensors of a small model, this is ten times as fast as `np.median`."""
     if not values.size:
         return 0.0
-    ordered = np.sort(values, axis=None)
+    (ordered := values.flatten()).sort()
     middle = float(ordered[(values.size - 1) // 2]) / 2 + float(ordered[values.size // 2]) / 2
     return math.nan if math.isnan(ordered[-1]) else middle
 
@@ -83,7 +61,7 @@ def allowance(stretch: Array | float) -> Array:
 
 def ranked(mask: Array, *scores: Array) -> Array:
     """The rows of a mask, by the first score, then the next, highest first."""
-    if len(rows := np.flatnonzero(mask)) < 2:
+    if len(rows := mask.nonzero()[0]) < 2:
         return rows
     order: Array = rows[np.lexsort([-np.nan_to_num(score[rows].astype(np.float64)) for score in reversed(scores)])]
     return order
@@ -96,7 +74,8 @@ def names_of(table: DiffTable, rows: Array) -> tuple[str, ...]:
 def named_among(table: DiffTable, among: Array, test: Callable[[str], object]) -> Array:
     """Those of the rows whose name passes the test."""
     found = among.copy()
-    found[among] = [bool(test(name)) for name in table.names_where(among)]
+    if names := table.names_where(among):
+        found[among] = [bool(test(name)) for name in names]
     return found
 
 
@@ -135,6 +114,8 @@ def by_module(table: DiffTable, chosen: Array) -> str:
 
 def magnitudes(column: Array) -> Array:
     """As a column is kept when two or three significant digits are enough. Storing it loses no more."""
-    bits = zero_for_nan(column).clip(-HUGE, HUGE).astype(np.float32).view(np.uint32)
+    if not np.count_nonzero(column):  # as most are in a healthy run
+        return np.zeros(column.shape, np.float32)
+    bits = np.minimum(np.maximum(zero_for_nan(column), -HUGE), HUGE).astype(np.float32).view(np.uint32)
     rounded: Array = ((bits + 0x8000) & 0xFFFF0000).view(np.float32)
     return rounded

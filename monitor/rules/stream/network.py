@@ -38,9 +38,7 @@ from monitor.rules.stream.measures import (
     listed,
     median,
     names_of,
-    rank,
     ranked,
-    rounding,
 )
 from monitor.util.text import counted
 
@@ -159,9 +157,8 @@ def _too_low(context: Context, settings: StepSettings) -> Iterator[Problem]:
     moved = (rows | (context.roles.matrices & context.roles.adapter)) & (table.l2_distance > 0)
     if not (span and span > 0 and moved.any()):
         return
-    update = max(
-        median(table.relative_change[moved]), float(np.quantile(table.relative_change[moved], settings.faster_part))
-    )
+    changes = table.relative_change[moved]
+    update = max(median(changes), float(np.quantile(changes, settings.faster_part)))
     update = min(update, 1.0) if math.isfinite(update) else 1.0
     first, fastest, travel, saves = state.get("moves", (update / span, 0, 0, 0))
     fastest, travel, saves = max(fastest, update / span), travel + update, saves + 1
@@ -179,7 +176,7 @@ def _too_low(context: Context, settings: StepSettings) -> Iterator[Problem]:
         return
     if lags and (is_warming or not facts.scheduler_step):
         cause = f"The scheduler has counted {facts.scheduler_step:,} of {steps:,} steps: step it with each batch"
-    elif median(rounding(table)[moved]) > FINE:
+    elif median(table.rounding[moved]) > FINE:
         cause = "Half precision rounds small steps away: keep the weights in float32, or raise the learning rate"
     else:
         cause = f"Look at the learning rate{f' ({rate:.3g})' if rate else ''}, gradient clipping and Adam's epsilon"
@@ -402,14 +399,15 @@ def _vanished(context: Context, settings: DegenerateSettings) -> Iterator[Proble
 
 def _large_start(context: Context, settings: DegenerateSettings) -> Iterator[Problem]:
     table, rows = context.table, dense(context, settings)
-    scale = gain(context, rows)
+    scale, is_early = gain(context, rows), streak(context, "seen", True) <= 2  # the first has no stable rank
+    if not scale > settings.initial_gain:
+        return
     # Adam moves a value by up to its rate a step, and values that have drifted so far can look drawn.
     may_have_grown = (rate_of(context) or 0) * (steps_taken(context) or 0) > median(sizes(context)[rows]) / 2
     looks_drawn = is_random(context)[rows].sum() > rows.sum() / 2 and not may_have_grown
-    is_noise = looks_drawn or median(table.stable_rank[rows]) > settings.noise_rank
-    is_noise = streak(context, "seen", True) <= 2 and is_noise  # the first has no stable rank
+    is_noise = is_early and (looks_drawn or median(table.stable_rank[rows]) > settings.noise_rank)
     is_noise = is_noise or context.last_problem(DEGENERATE_WEIGHTS.name, "initialisation") is not None
-    if not (scale > settings.initial_gain and is_noise and matrices(context, settings).sum() > 1):
+    if not (is_noise and matrices(context, settings).sum() > 1):
         return
     loss, steps = context.evidence.facts.loss, steps_taken(context)
     roots = [
@@ -442,8 +440,11 @@ def _large_start(context: Context, settings: DegenerateSettings) -> Iterator[Pro
 
 def _identical_units(context: Context, settings: DegenerateSettings) -> Iterator[Problem]:
     """Units that start equal get equal gradients for ever."""
-    table, rows = context.table, dense(context, settings) & ~named(context, "tokens", may_be_tokens)
-    rows &= (rank(table) != STACK) & (table.row_count >= settings.least_rows)
+    table = context.table
+    if not ((table.identical_rows > 0) | (table.stable_rank < settings.least_rank)).any():
+        return
+    rows = dense(context, settings) & ~named(context, "tokens", may_be_tokens)
+    rows &= (table.rank != STACK) & (table.row_count >= settings.least_rows)
     rows &= (table.l2_distance > 0) | (table.has_optimizer_state == 1)
     share = zero_for_nan(table.identical_rows) / table.row_count
     is_flat = rows & (table.stable_rank < settings.least_rank) & (widths(context) >= settings.least_width)
@@ -469,16 +470,16 @@ def _identical_units(context: Context, settings: DegenerateSettings) -> Iterator
 def _dead_units(context: Context, settings: DegenerateSettings) -> Iterator[Problem]:
     """A row is a unit if some bias has its length. Rows of inputs or of tokens may well be unused."""
     table, trained = context.table, context.roles.trained
-    rows = matrices(context, settings) & ~named(context, "tokens", may_be_tokens) & ~context.explained
-    rows &= np.isin(table.row_count, table.numel[trained & (rank(table) == 1)]) & (
-        table.row_count >= settings.least_width
-    )
-    rows &= is_fine(table) & ~(table.zero_share > settings.pruned)  # neither rounded away nor pruned
     # A layer that stands still as a whole may be frozen, unless the optimizer holds state for it.
     is_fed = (table.has_optimizer_state == 1) & (table.second_moment_root == 0)
     dead = np.fmax(zero_for_nan(table.still_rows) + zero_for_nan(table.decayed_rows), table.starved_rows)
     is_moving = (table.relative_change > context.common.least_move) & (dead < table.row_count)
-    hit = rows & (is_moving | is_fed) & (dead >= settings.dead_share * table.row_count)
+    hit = (is_moving | is_fed) & (dead >= settings.dead_share * table.row_count)
+    if hit.any():
+        hit &= matrices(context, settings) & ~named(context, "tokens", may_be_tokens) & ~context.explained
+        hit &= np.isin(table.row_count, table.numel[trained & (table.rank == 1)])
+        hit &= table.row_count >= settings.least_width
+        hit &= is_fine(table) & ~(table.zero_share > settings.pruned)  # neither rounded away nor pruned
     saves = counted_on(context.column("dead"), hit)
     was_alive = np.where(hit, context.column("alive", bool), is_moving & (dead < settings.alive * table.row_count))
     context.columns.update(dead=saves, alive=was_alive)
@@ -512,15 +513,17 @@ def _dead_units(context: Context, settings: DegenerateSettings) -> Iterator[Prob
 
 def _attention(context: Context, settings: DegenerateSettings) -> Iterator[Problem]:
     """On normalised inputs, the logits' deviation is the width times the sizes of the query's and key's weights."""
-    table, size = context.table, sizes(context)
-    rows = np.flatnonzero(matrices(context, settings) & named(context, "attention", _QUERY_OR_KEY.match))
-    if not len(rows) or named(context, "qk_norm", _QK_NORM.search).any():
+    table, is_attention = context.table, named(context, "attention", _QUERY_OR_KEY.match)
+    if not is_attention.any() or named(context, "qk_norm", _QK_NORM.search).any():
+        return
+    rows, size = np.flatnonzero(matrices(context, settings) & is_attention), sizes(context)
+    if not len(rows):
         return
     modules: defaultdict[str, list[int]] = defaultdict(list)
     for row in rows.tolist():
         if found := _QUERY_OR_KEY.match(table.bare_names[row]):
             modules[found["module"]] += [row, row] if found["fused"] else [row]
-    is_norm = context.roles.trained & (rank(table) == 1) & (table.mean > 2 * table.std)
+    is_norm = context.roles.trained & (table.rank == 1) & (table.mean > 2 * table.std)
     damping = min(median(size[is_norm]), 1) ** 2 if is_norm.any() else 1
     spread, width = np.zeros(len(table)), widths(context)
     for pair in (each for each in modules.values() if len(each) == 2):

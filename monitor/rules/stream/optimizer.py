@@ -502,10 +502,13 @@ def _left_out(context: Context, settings: SetupSettings) -> Iterator[Problem]:
     table, facts, rows = context.table, context.evidence.facts, matrices(context, settings)
     moved = context.columns["moved"] = context.column("moved", bool) | (table.l2_distance > 0)
     still, goes_on = rows & ~moved & (table.l2_distance == 0), (moved & context.roles.matrices).any()
-    random, heads = still & is_random(context), context.roles.matrices & named(context, "head", HEAD.search)
     if facts.base and facts.base.paired:  # a tied head or a pooler may be new and unused
         is_used = ~named(context, "unused", re.compile("pooler|emb|lm_head").search)
         context.columns["new"] = np.isnan(table.base_cosine) & is_used
+    if not still.any():
+        streak(context, "left out", False)
+        return
+    random, heads = still & is_random(context), context.roles.matrices & named(context, "head", HEAD.search)
     stateless = sum(each.parameters - each.with_state for each in groups_of(context) if each.kind == "adam")
     is_trainers = any(name.endswith("training_args.bin") for name in facts.files)
     # A learner may rest until it has data. One that logs a loss, or steps its schedule, is not resting.

@@ -24,12 +24,11 @@ from monitor.rules.stream.measures import (
     named_among,
     names_of,
     ranked,
-    root_size,
-    rounding,
 )
 from monitor.util.text import counted, some_of
 
 _LISTED_SLICES = 64
+_MOST_UPDATES = np.iinfo(np.uint16).max
 _SAME_NORM = 1e-12
 """Two sums of the same values differ by less, in whatever order they are taken."""
 
@@ -57,7 +56,7 @@ def _stalled(context: Context, settings: StallSettings) -> Iterator[Problem]:
         # BatchNorm's statistics go on although no weight does.
         repeats = state.get("repeats", 0) + 1 if named_among(table, moved, is_buffer).any() else 0
     if not repeats and (moved & trained).any():
-        step = np.where(is_fine(table), settings.roundings, 1) * rounding(table) * table.old_norm
+        step = np.where(is_fine(table), settings.roundings, 1) * table.rounding * table.old_norm
         state["has_faded"] = bool(np.all((table.l2_distance < step)[moved & trained]))
         state["longest"] = max(state.get("longest", 0), state.get("repeats", 0))
     is_rest = count is not None and count == count_before
@@ -185,13 +184,17 @@ def _not_training(context: Context, settings: NotTrainingSettings) -> Iterator[P
     watched &= context.watched(settings) & ~context.frozen
     judged = roles.trained & ~np.isnan(table.l2_distance) & ~context.explained & (context.span is not None)
     still, decays = judged & (table.l2_distance == 0), judged & _only_decays(table, settings)
-    trains, moves = judged & ~still & ~decays, table.l2_distance / root_size(table)
+    trains, moves = judged & ~still & ~decays, table.l2_distance / table.root_size
     pace = median(moves[trains])
     # If nothing at all moves, that is for `stalled`, unless LoRA's B at zero is the reason.
     idle = (still | decays) if (trains | decays).any() else _lora_b(table, still & (table.new_norm == 0))
     parts = _track(context.columns, idle, trains, moves / pace, table.update_cosine, settings)
 
     long, warned = watched & parts.is_long, context.column(_WARNING, bool)
+    if not (long.any() or table.slices):
+        for subject in (_WARNING, _NOTE):
+            context.columns[subject], context.state[subject] = long, 0
+        return
     never = long & ~parts.has_trained
     is_certain = decays | (still & _would_show(table, parts.usual_pace * pace, settings))
     stopped = long & parts.has_trained & is_certain & (table.numel > 1)  # a lone scale often rests at a clamp
@@ -230,8 +233,8 @@ def _track(
     # A part that has paused and gone on may pause for twice as long. One jump after a rest is not yet training.
     pause = np.where(goes_on & has_trained, np.maximum(pause, updates), pause)
     has_trained |= goes_on & (updates == 0) & (pace > limits.least_pace) & ~coasts
-    updates = np.where(goes_on, 0, np.minimum(updates + (idle | is_fading), np.iinfo(np.uint16).max))
-    usual = magnitudes(np.where(goes_on, np.clip(np.maximum(pace, usual / 2), 0, 1), usual))
+    updates = np.where(goes_on, 0, np.minimum(updates + (idle | is_fading), _MOST_UPDATES))
+    usual = magnitudes(np.where(goes_on, np.minimum(np.maximum(pace, usual / 2), 1), usual))
     needed = np.where(has_trained, np.maximum(limits.updates, 2 * pause + 1), min(limits.updates, 2))
     is_long = (updates >= needed) & (idle | (kept.get("is_long", zeros) > 0))
     kept.update(idle=updates.astype(np.uint16), longest_pause=pause.astype(np.uint16))
@@ -250,7 +253,7 @@ def _only_decays(table: DiffTable, settings: NotTrainingSettings) -> Array:
 
 def _would_show(table: DiffTable, move: Array, settings: NotTrainingSettings) -> Array:
     """Whether a move of this root mean square would change each tensor, or might be rounded away by its dtype."""
-    precision, rms = rounding(table), table.new_norm / root_size(table)
+    precision, rms = table.rounding, table.new_norm / table.root_size
     units = move / (precision * rms)
     # Values near zero have finer units, so a tensor of spread values changes in proportion to the move. A norm's
     # weights are all about 1, and stop at once when each single step falls below half a unit.
@@ -323,7 +326,7 @@ def _idle_slices(context: Context, watched: Array, trains: Array, settings: NotT
     distance, norm, cosine = (np.concatenate(column) for column in zip(*(each for _, each in stacked), strict=True))
     idle = (distance == 0) | (cosine < -settings.only_decay)
     # A slice that stands still counts only where the tensor's move is well clear of its rounding.
-    units = (table.relative_change / rounding(table))[rows]
+    units = (table.relative_change / table.rounding)[rows]
     is_clear = table.numel[rows] / np.repeat(counts, counts) * units**2 > settings.slice_changes
     pace = distance / np.repeat(np.maximum.reduceat(distance, starts), counts)
     is_idle = trains[rows] & idle & ((distance > 0) | (norm == 0) | is_clear)
@@ -422,9 +425,15 @@ def _frozen_changed(context: Context, settings: FrozenSettings) -> Iterator[Prob
     watched = context.watched(settings) & ~table.is_role(Role.OPTIMIZER)
     moved = watched & (table.l2_distance > 0) & ~table.dtype_changed
     frozen = context.frozen & ~(table.is_integral & (table.numel == 1))
+    if frozen.any() or "changed" in context.columns:
+        yield from _changed_though_declared(context, frozen, watched, moved)
+    if context.span is not None and not context.explained.all() and (moved & context.roles.trained).any():
+        yield from _thawed(context, settings, moved & ~frozen)
 
-    # The change stays in the weights after the tensor has stopped again, until it has exactly its old norm.
-    was_changed, before = context.column("changed", bool), context.column("norm_before")
+
+def _changed_though_declared(context: Context, frozen: Array, watched: Array, moved: Array) -> Iterator[Problem]:
+    """The change stays in the weights after the tensor has stopped again, until it has exactly its old norm."""
+    table, was_changed, before = context.table, context.column("changed", bool), context.column("norm_before")
     is_restored = was_changed & (abs(table.new_norm - before) <= _SAME_NORM * before) & (moved | context.went_back)
     is_new = frozen & moved & ~was_changed & (not any(problem.new_attempt for problem in context.found))
     changed = is_new | (was_changed & frozen & watched & ~is_restored)
@@ -447,12 +456,12 @@ def _frozen_changed(context: Context, settings: FrozenSettings) -> Iterator[Prob
             limit=0,
         )
 
-    if context.span is None or context.explained.all() or not (moved & context.roles.trained).any():
-        return
-    still = context.column("still", int)
+
+def _thawed(context: Context, settings: FrozenSettings, moved: Array) -> Iterator[Problem]:
+    table, still = context.table, context.column("still", int)
     # Now and then a few elements of a slow bfloat16 tensor cross a rounding step. That is no thaw.
     is_clear = is_fine(table) | (table.changed_elements > table.numel / 2)
-    thawed = moved & context.roles.trained & (still >= settings.updates) & is_clear & ~frozen & ~context.explained
+    thawed = moved & context.roles.trained & (still >= settings.updates) & is_clear & ~context.explained
     thawed &= ~context.trainable
     context.columns["still"] = counted_on(still, table.l2_distance == 0)
     if thawed.any():
