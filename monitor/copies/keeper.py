@@ -56,8 +56,6 @@ _OUTLIVES_SECONDS = 0.25
 _REMOTE_BYTES_PER_SECOND = 100e6
 """On a network file system they are not held open, so it must outlive their copy too."""
 _REST_SECONDS = 1.0
-_PLANS_WHILE_BUSY = 2
-"""How many streams that are not urgent are planned for each second, while saves wait to be recorded."""
 
 
 class History(Protocol):
@@ -105,25 +103,27 @@ class _Run:
     is_new: bool = False
     """It has not been seen yet whether the newest save's predecessor outlives it."""
     is_cached: bool = False
+    group: str | None = None
+    """Of its jobs in the backlog."""
     way_back: str | None = None
     live_until: float = -math.inf
     planned_for: object = None
 
 
 class Keeper:
-    """`is_busy` says whether saves wait to be recorded. Without it the folder is not watched, and gets no copies."""
+    """`is_behind` says whether a group's saves wait to be recorded. A folder without it gets no new copies."""
 
-    def __init__(self, name: str, folder: Folder, means: Means, is_busy: Callable[[], bool] | None = None) -> None:
+    def __init__(self, name: str, folder: Folder, means: Means, is_behind: Callable[[str], bool] | None = None) -> None:
         self.name, self.folder, self.snapshots, self._means = name, folder, means.store, means
         self.validators = means.validators
-        self._is_watched, self._is_busy = is_busy is not None, is_busy or (lambda: False)
+        self._is_watched, self._is_behind = is_behind is not None, is_behind or (lambda group: False)
         self._is_bucket, self._is_reflinked = in_bucket(folder.path), False
         self._lock, self._wake, self._stopping = threading.RLock(), threading.Event(), threading.Event()
         self._tending, self._swept_at = threading.Lock(), -math.inf
         self._runs: dict[str, _Run] = {}
         self._due: dict[str, None] = {}
         self._due_later: dict[str, None] = {}
-        """The streams to plan for, in order. These can wait for the backlog."""
+        """The streams to plan for, in order. These can wait for their backlog."""
         self._fresh: set[str] = set()
         """Those of the live streams that have just saved."""
         self._live: set[str] = set()
@@ -236,7 +236,7 @@ class Keeper:
             self._copied_ahead.discard(job.files)
             run.recorded_at = time.monotonic() - _FRESH_SECONDS * job.backfill
             run.is_new = run.is_cached = True
-            run.has_companions = job.has_companions
+            run.has_companions, run.group = job.has_companions, job.group
         if not job.backfill:
             self._fresh.add(job.position.stream)
         self.look_at(job.position.stream, is_urgent=not job.backfill)
@@ -268,7 +268,7 @@ class Keeper:
                     self._swept_at = now
                     self._sweep()
                 is_turn_of_others = now - planned_at > _REST_SECONDS
-                self._plan_due(0 if not is_turn_of_others else _PLANS_WHILE_BUSY if self._is_busy() else math.inf)
+                self._plan_due(others_too=is_turn_of_others)
                 planned_at = now if is_turn_of_others else planned_at
             except ServiceUnavailable:
                 self._stopping.wait(_REST_SECONDS)
@@ -278,10 +278,10 @@ class Keeper:
         """Do now all that the thread would do in time."""
         for _ in range(2):  # what is given back depends on the plans, and the findings on what was given back
             self._sweep()
-            self._plan_due(math.inf)
+            self._plan_due(others_too=True)
             while (self._due or self._copying) and not self._stopping.is_set():
                 wait([future for _, future in dict(self._copying).values()])
-                self._plan_due(math.inf)
+                self._plan_due(others_too=True)
             self.snapshots.give_back()
         for name, run in dict(self._runs).items():
             if run.is_cached:
@@ -336,13 +336,13 @@ class Keeper:
         hour = self._means.clock() // 3600 if held else None
         return stream.id, stream.head_id, stream.last_good_id, self._has_ended(stream), held, hour
 
-    def _plan_due(self, most_others: float) -> None:
-        """Plan for the streams that are urgent, and for so many others. An urgent one always goes first."""
+    def _plan_due(self, others_too: bool) -> None:
+        """Plan for the streams that are urgent, and for the others that have caught up. An urgent one goes first."""
         with self._tending:
-            while (self._due or (self._due_later and most_others > 0)) and not self._stopping.is_set():
+            others = [name for name in list(self._due_later) if others_too and not self._can_wait(name)][::-1]
+            while (self._due or others) and not self._stopping.is_set():
                 with self._lock:
-                    most_others -= not self._due
-                    name = next(iter(self._due or self._due_later))
+                    name = next(iter(self._due)) if self._due else others.pop()
                     for due in (self._due, self._due_later):
                         due.pop(name, None)
                 try:
@@ -350,6 +350,11 @@ class Keeper:
                 except BaseException as error:  # a fault of ours with one stream must not hold up the others
                     self.look_at(name, is_urgent=isinstance(error, ServiceUnavailable))
                     raise
+
+    def _can_wait(self, name: str) -> bool:
+        """Whether saves that are queued would outdate a plan, and no copies pile up meanwhile."""
+        recorded = sum(each.recorded for each in self.snapshots.of_stream(name).values())
+        return recorded < 2 and self._is_behind(self._run(name).group or name)
 
     # Planning one stream.
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection, bindparam, select
 
 from monitor.config.settings import Folder
 from monitor.copies import policy, resume
@@ -20,6 +20,7 @@ from monitor.store.rows import CheckpointRow, FollowUpKind, Status, StreamRow
 from monitor.util.text import printable
 
 SPACE_RULE = "snapshot_space"
+_WITH_TOKENS = checkpoints.ROWS.select.where(schema.checkpoint.c.snapshot.in_(bindparam("tokens", expanding=True)))
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,13 +46,15 @@ def read_rows(connection: Connection, stream: StreamRow, recorded: Collection[st
         awaiting = federations.snapshots_awaiting(connection, stream.id)
         return Rows(stream, [], dict.fromkeys(awaiting, Worth.WAITING), has_finding)
     most = max(policy.REACH + 2, keep_last)
-    head, good = (checkpoints.by_id(connection, row_id) for row_id in (stream.head_id, stream.last_good_id))
+    head = checkpoints.by_id(connection, stream.head_id)
+    good = head if stream.last_good_id == stream.head_id else checkpoints.by_id(connection, stream.last_good_id)
     line = resume.attempt_up_to(connection, head, most) if head else []
     if good and good != head:
         earlier = resume.attempt_up_to(connection, good, most)
         line = [*earlier, *(row for row in line if row not in earlier and (row.id > good.id or row == head))]
     line = [row for row in line if row.files]
-    held = _rows_with(connection, set(recorded) - {row.snapshot for row in line}, stream.id)
+    held = _rows_with(connection, set(recorded) - {row.snapshot for row in line})
+    held = sorted((row for row in held if row.is_ok and row.stream_id == stream.id), key=lambda row: row.position)
     line = [*(row for row in held if row.good and line and row.position < line[0].position), *line]
     compared = [row for row in (*held, *line) if row.id == stream.last_id]
     # A file that seems unfinished may yet be completed, and is then compared with its predecessor again.
@@ -77,19 +80,14 @@ def _is_pending(connection: Connection, stream: StreamRow) -> bool:
     return connection.scalar(select(queue.id).where(*of_head, queue.kind == FollowUpKind.TRAINING_STATE)) is not None
 
 
-def _rows_with(connection: Connection, tokens: Collection[str], stream_id: int) -> list[CheckpointRow]:
-    table = schema.checkpoint.c
-    query = checkpoints.ROWS.select.where(table.snapshot.in_(tokens), table.status == Status.OK)
-    rows = checkpoints.ROWS.all(connection, query) if tokens else []
-    return sorted((row for row in rows if row.stream_id == stream_id), key=lambda row: row.position)
+def _rows_with(connection: Connection, tokens: Collection[str]) -> list[CheckpointRow]:
+    return checkpoints.ROWS.all(connection, _WITH_TOKENS, {"tokens": list(tokens)}) if tokens else []
 
 
 def streams_with(connection: Connection, tokens: Collection[str]) -> dict[str, StreamRow]:
     """A copy belongs to the row that has its token, under whatever name that stream goes by now."""
-    table = schema.checkpoint.c
-    query = select(table.snapshot, table.stream_id).where(table.snapshot.in_(tokens))
-    found = connection.execute(query).all() if tokens else []
-    return {token: streams.by_id(connection, stream_id) for token, stream_id in found}
+    rows = _rows_with(connection, tokens)
+    return {row.snapshot: streams.by_id(connection, row.stream_id) for row in rows if row.snapshot}
 
 
 def _before_damage(

@@ -120,7 +120,7 @@ class Daemon:
         self._validators, readers, self._inspectors = (stack.enter_context(closing(ReaderPool())) for _ in range(3))
         self._validators.start_ahead()
         self._means = Means(site, settings, database, self._history, snapshots, self._validators, clock)
-        self._keepers = {name: Keeper(name, folder, self._means, self._is_busy) for name, folder in folders.items()}
+        self._keepers = {name: Keeper(name, folder, self._means, self._is_behind) for name, folder in folders.items()}
         self._context = context = Context(
             site, settings, folders, database, self._history, snapshots, self._keepers, readers, execution, clock, once
         )
@@ -331,8 +331,8 @@ class Daemon:
         for name in folders:
             self._keepers[name].settle()
 
-    def _is_busy(self) -> bool:
-        return not self._is_idle()
+    def _is_behind(self, group: str) -> bool:
+        return self._backlog.first_step(group) is not None
 
     def _can_start(self, job: Job) -> bool:
         """A checkpoint without a snapshot waits while its folder is away or hangs."""

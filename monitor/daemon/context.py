@@ -13,6 +13,7 @@ from monitor.copies.keeper import Keeper
 from monitor.copies.store import SnapshotStore
 from monitor.diff.compare import ExecutionOptions
 from monitor.errors import ServiceUnavailable
+from monitor.formats.checkpoint import ReadOptions
 from monitor.history import identity
 from monitor.readers.pool import ReaderPool, patience
 from monitor.readers.reading import Target
@@ -116,11 +117,11 @@ class Context:
         """A watched folder's settings. One that is no longer watched, at this path, has the defaults."""
         return self.folders.get(name) or Folder(path=as_path(path))
 
-    def target_of(self, folder: Folder, row: CheckpointRow) -> Target:
+    def target_of(self, row: CheckpointRow, options: ReadOptions) -> Target:
         """A recorded checkpoint, for a reader to open."""
         assert row.files is not None
         files = FileSet.from_json(row.files)
-        return Target(files, folder.read_options(), self.copy_of(files, row.snapshot), row.fingerprint)
+        return Target(files, options, self.copy_of(files, row.snapshot), row.fingerprint)
 
     def copy_of(self, files: FileSet, token: str | None) -> Path | None:
         return self.snapshots.files_if_whole(self.snapshots.token_of(files, token))

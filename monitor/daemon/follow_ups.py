@@ -104,8 +104,8 @@ def _ask(
     with context.database.reading() as connection:
         base = checkpoints.by_id(connection, follow_up.base_id)
     locally = replace(context.execution, executor=None)  # a scheduler that goes away must not fail a checkpoint
-    old = context.target_of(folder, base) if base else None
-    request = GateRequest(settings, context.target_of(folder, row), old, locally)
+    old = context.target_of(base, folder.read_options()) if base else None
+    request = GateRequest(settings, context.target_of(row, folder.read_options()), old, locally)
     total = settings.timeout_seconds if isinstance(settings, ProbeSettings) else None
     try:
         timeout = total or context.reader_timeout(row.size_bytes or 0)
@@ -239,7 +239,7 @@ class FollowUps:
         context, row = self._context, save.row
         step = row.step if stream.alias_rank == AliasRank.NUMBERED else None
         rest = record.rest_of(folder, save.previous, step, not save.has_base, wait_seconds)
-        request = RestRequest(context.target_of(folder, row), save.table, rest, context.execution)
+        request = RestRequest(context.target_of(row, folder.read_options()), save.table, rest, context.execution)
         try:
             found = context.readers.call(read_rest, request, context.reader_timeout(row.size_bytes or 0))
         except ReaderFailed as error:

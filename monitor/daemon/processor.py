@@ -116,11 +116,11 @@ class JobProcessor:
     def _compare(self, job: Job, snapshot: str | None, fingerprint: str | None, predecessors: Predecessors) -> Diffed:
         """Have a reader compare the files. If a copy or an original goes under it, it starts again on the other."""
         context, folder, bases = self.context, self._folder(job), predecessors.bases
-        is_urgent = _is_urgent(job, context.once)
+        is_urgent, options = _is_urgent(job, context.once), folder.read_options()
 
         def request() -> DiffRequest:
-            new = Target(job.files, folder.read_options(), context.copy_of(job.files, snapshot), fingerprint)
-            old = tuple(context.target_of(folder, row) for row in bases)
+            new = Target(job.files, options, context.copy_of(job.files, snapshot), fingerprint)
+            old = tuple(context.target_of(row, options) for row in bases)
             wait_seconds = None if is_urgent else 0 if job.stops_short else self.follow_ups.wait_seconds(folder)
             return record.request_for(job, folder, predecessors, new, old, context.execution, wait_seconds)
 

@@ -25,6 +25,7 @@ _IN_BUFFER: Place = (-1, 0)
 
 _pread = types.ExternalFunction("pread", types.intp(types.intc, types.uintp, types.intp, types.int64))
 _BLOCK = 2048  # equal values all round one way, and twice as many could put a cosine more than 1e-5 off
+_READ_BYTES = 256 << 10  # of each side at a time, which is then still in the core's own cache
 _F32, _BF16, _F16, _INT8, _UINT8, _E4M3, _E5M2, _TABLE, _EVEN_BF16, _ODD_BF16 = range(10)
 _CODES = {
     "float32": _F32,
@@ -390,10 +391,11 @@ def _pass(old_code: int, new_code: int) -> Any:
         finite: Array,
         totals: Array,
     ) -> bool:
+        step, fits = min(_READ_BYTES // new.itemsize, len(new)), bounds[-1] - bounds[0] <= len(new)
         for segment in range(len(bounds) - 1):
-            for start in range(bounds[segment], bounds[segment + 1], len(new)):
-                count = min(len(new), bounds[segment + 1] - start)
-                at = start if places[1][0] < 0 else 0
+            for start in range(bounds[segment], bounds[segment + 1], step):
+                count = min(step, bounds[segment + 1] - start)
+                at = start if places[1][0] < 0 else start - bounds[segment] if fits else 0
                 before, after = old[at : at + count], new[at : at + count]
                 if not (_fill(after, places[1], start) and _fill(before, places[0], start)):
                     return False
@@ -420,8 +422,8 @@ def quick_pass(
     """A function of `bounds` and `totals`, or None for dtypes that need NumPy.
 
     It adds the elements from `bounds[i]` to `bounds[i + 1]` to the row `totals[i]`. With `places` it reads them from
-    files through the arrays, and returns False where a read falls short. Threads that come back to
-    Python for each read lose a fifth of their time waiting for one another.
+    files through the arrays, where a range that fits is left, and returns False where a read falls short. Threads
+    that come back to Python for each read lose a fifth of their time waiting for one another.
     """
     if (decoding := _decoding(old.dtype, new.dtype)) is None:
         return None

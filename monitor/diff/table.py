@@ -38,6 +38,7 @@ FIGURES = (
 _CODED, _MEASURED = ("kind", "role", "form"), (*STATISTICS, "paired_old_norm", "paired_new_norm", "min_value", *FIGURES)
 COLUMNS = (*_CODED, *_MEASURED)
 _ROWS_AT_ONCE = 4096
+_NAN = np.float64("nan").tobytes()
 
 
 class Form(NamedTuple):
@@ -161,8 +162,7 @@ class DiffTable(Sequence[TensorDiff]):
 
     def __post_init__(self) -> None:
         if absent := [name for name in FIGURES if not len(getattr(self, name))]:
-            unknown = np.full(len(self.names), np.nan)
-            unknown.flags.writeable = False
+            unknown = np.ndarray(len(self.names), np.float64, _NAN, strides=(0,))  # read-only, and it takes no room
             self.__dict__.update(dict.fromkeys(absent, unknown))
 
     @classmethod
@@ -457,7 +457,7 @@ def _is_among(column: Array, codes: Iterator[int]) -> Array:
 
 def is_unknown(column: Array) -> bool:
     """Whether a column has no value at all. Most that have one show it in their first row."""
-    return not len(column) or bool(column[0] != column[0] and np.isnan(column).all())
+    return not len(column) or (math.isnan(column[0]) and (column.strides == (0,) or bool(np.isnan(column).all())))
 
 
 def zero_for_nan(column: Array) -> Array:

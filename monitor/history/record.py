@@ -192,12 +192,13 @@ def _judge_and_commit(
     due_at = (stream.active_at or 0) + patience if patience and is_regular else None
     latest = latest_figures(table, row, tx.job.occurred_at, stream.latest, max_layers)
     latest |= Latest(summary_only=True) if summaries_only(connection) else Latest()
-    stream = replace(stream, head_id=row.id, latest=latest, due_at=due_at, completed=None)
+    stream, facts = replace(stream, head_id=row.id, latest=latest, due_at=due_at, completed=None), None
     if not stream.federation_id:
-        stream = _note_facts(connection, stream, folder, result.facts, before.last.facts, is_whole)
+        stream = _with_progress(stream, folder, result.facts, is_whole)
+        facts = _kept_for_next(result.facts, before.last.facts) if is_whole else None
     _keep_originals_alive(tx, mirrors or ())
-    kept = (state.to_bytes(), result.update_sketches) if keeps_state(case) else (None, None)
-    streams.advance(connection, stream, *kept)
+    kept, sketches = (state.to_bytes(), result.update_sketches) if keeps_state(case) else (None, None)
+    streams.advance(connection, stream, kept, sketches, facts)
     return Outcome(found, stream, row)
 
 
@@ -266,24 +267,18 @@ def _with_facts(row: CheckpointRow, facts: SaveFacts) -> CheckpointRow:
     return replace(row, trainer_step=trainer, optimizer_step=optimizer, scheduler_step=scheduler)
 
 
-def _note_facts(
-    connection: Connection,
-    stream: StreamRow,
-    folder: Folder,
-    facts: SaveFacts,
-    previous: SaveFacts | None,
-    is_whole: bool,
-) -> StreamRow:
-    """Keep the facts of the stream's current save for the next. The caller saves the returned stream."""
+def _with_progress(stream: StreamRow, folder: Folder, facts: SaveFacts, is_whole: bool) -> StreamRow:
+    """The stream with what its current save says: how the check of its optimizer went, and whether the run is over."""
     status = facts.optimizer.status if facts.optimizer else OptimizerStatus.ABSENT
     said = OptimizerStatus.PENDING if not is_whole else status if folder.check_optimizer else OPTIMIZER_OFF
     stream = replace(stream, latest=stream.latest | Latest(optimizer=str(said)))
-    if is_whole:
-        is_known = facts.optimizer and status in (OptimizerStatus.CHECKED, OptimizerStatus.ABSENT)
-        kept = facts if is_known or not previous else replace(facts, optimizer=previous.optimizer)
-        if kept != previous:
-            streams.save_facts(connection, stream.id, kept)
     return replace(stream, completed=True, due_at=None) if facts.finished else stream
+
+
+def _kept_for_next(facts: SaveFacts, previous: SaveFacts | None) -> SaveFacts:
+    """Optimizer state that could not be checked leaves the last that was to compare with."""
+    is_known = facts.optimizer and facts.optimizer.status in (OptimizerStatus.CHECKED, OptimizerStatus.ABSENT)
+    return facts if is_known or not previous else replace(facts, optimizer=previous.optimizer)
 
 
 # The rest of a save whose weights have been recorded.
@@ -329,7 +324,8 @@ def complete(
         case = replace(case, evidence=replace(case.evidence, table=rest.table, facts=facts), stops_short=stops_short)
         diffs.rewrite(connection, row.id, case)
     if is_head:
-        stream = _note_facts(connection, stream, folder, facts, save.previous, is_whole=True)
+        stream = _with_progress(stream, folder, facts, is_whole=True)
+        streams.save_facts(connection, stream.id, _kept_for_next(facts, save.previous))
     if is_head and facts.finished:
         reconcile.close_rule(connection, stream.id, "overdue", now)
     if not (case and is_head):

@@ -31,7 +31,7 @@ from monitor.readers.other_models import against_base, second_copies
 from monitor.saves.file_set import FileSet, FileStat, Presence, stat_files
 from monitor.saves.members import find_save
 from monitor.storage.bucket import one_look
-from monitor.storage.files import Files, Pace, open_for_writing
+from monitor.storage.files import Files, Pace, is_remote, open_for_writing
 from monitor.storage.paths import as_path, in_bucket
 
 # Comparing a client's file, which may hold its weights or only their change.
@@ -83,6 +83,7 @@ class _Zeros:
 
 
 _LARGEST_STEP = 1 << 62
+_WORTH_A_CACHE = 16 << 20
 _BITS = dict.fromkeys(
     (
         *("max_abs_diff", "mean_abs_diff", "l2_distance", "relative_change", "cosine_similarity", "mean"),
@@ -254,7 +255,8 @@ def _key(target: Target) -> object:
 
 def diff(request: DiffRequest, progress: Progress) -> DiffResult:
     """Compare a checkpoint with the first base that can be read, or with nothing, and read the rest if asked."""
-    known = {key: each for key, each in _last.items() if key in map(_key, request.bases)}
+    keys = [_key(way) for base in request.bases for way in _ways_to(base)]
+    known = {key: each for key, each in _last.items() if key in keys}
     _last.clear()
     new = request.new.open(progress)
     result = _diff_weights(request, new, known, progress)
@@ -342,7 +344,7 @@ def _read_rest(request: RestRequest, weights: Checkpoint, in_place: bool, progre
 def _diff_weights(
     request: DiffRequest, new: Checkpoint, known: Mapping[object, Checkpoint], progress: Progress
 ) -> DiffResult:
-    for index, base in enumerate(request.bases):
+    for index, base in ((index, way) for index, each in enumerate(request.bases) for way in _ways_to(each)):
         try:
             result = _compare(request, new, base.open(progress, known.get(_key(base))), index, progress)
             base.require_unchanged()
@@ -351,6 +353,14 @@ def _diff_weights(
             # If the fault was the new file's, it is raised again when that is read alone.
             request.new.require_unchanged()
     return _compare(request, new, None, None, progress)
+
+
+def _ways_to(base: Target) -> list[Target]:
+    """A large original on a local disk goes before its copy, which we have dropped from the page cache."""
+    folder = base.files.folder
+    if base.snapshot and base.files.size >= _WORTH_A_CACHE and not (in_bucket(folder) or is_remote(Path(folder))):
+        return [replace(base, snapshot=None, fingerprint=None), base]
+    return [base]
 
 
 def _is_deleted(base: Target) -> bool:

@@ -13,7 +13,10 @@ from monitor.saves.members import Kind, Member, Save
 from monitor.saves.scan import Candidate
 from monitor.storage.events import FileActivity
 
-_AFTER_CLOSE = 0.1
+_AFTER_CLOSE, _AT_ONCE = 0.1, 0.01
+"""A writer may open its file again, or move it."""
+_FASTEST_READ = 10e9
+"""Bytes a second. A file that changes while it is read is taken again, so that time counts toward its rest."""
 _AFTER_LAST_PART = 0.3
 _AFTER_INVALID_CLOSE = 5.0
 _SECOND = 10**9
@@ -90,7 +93,8 @@ def rest_needed(waiting: Waiting, activity: Sequence[FileActivity | None], times
     if waiting.incomplete:
         return min(times.incomplete, _AFTER_INVALID_CLOSE) if waiting.closed else times.incomplete
     if any(activity):
-        return min(times.quiet, _AFTER_CLOSE if len(activity) == 1 else _AFTER_LAST_PART)
+        after_close = max(_AFTER_CLOSE - waiting.candidate.files.size / _FASTEST_READ, _AT_ONCE)
+        return min(times.quiet, after_close if len(activity) == 1 else _AFTER_LAST_PART)
     return times.quiet
 
 

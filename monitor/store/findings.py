@@ -21,6 +21,8 @@ _IN_STREAM = ROWS.select.where(_f.stream_id == bindparam("stream")).order_by(_f.
 _HOLDING = _IN_STREAM.where(_f.cause == Cause.HOLDS)
 _NOT_OVER = _f.cause.in_((Cause.HOLDS, Cause.PASSED))
 _STANDS = _f.cause.in_((Cause.HOLDS, Cause.ENDED))
+_DAMAGE = _IN_STREAM.where(_NOT_OVER, _f.damages, _f.good_before_id.is_not(None))
+_NEWEST_DAMAGE = _DAMAGE.order_by(None).order_by(_f.id.desc()).limit(1)
 _STANDING = _IN_STREAM.where(_STANDS)
 _CURRENT = (_f.cause == Cause.HOLDS) | (_f.cause == Cause.PASSED) | (_f.cause == Cause.ENDED)
 _FOLLOWS = (_f.resume_stream_id == bindparam("stream")) & _CURRENT
@@ -75,8 +77,7 @@ def about(connection: Connection, row: CheckpointRow) -> list[FindingRow]:
 
 def newest_with_damage(connection: Connection, stream_id: int) -> FindingRow | None:
     """The newest finding of damage that is not over, whether or not it is acknowledged. See its `good_before_id`."""
-    query = ROWS.select.where(_f.stream_id == stream_id, _NOT_OVER, _f.damages)
-    return ROWS.first(connection, query.where(_f.good_before_id.is_not(None)).order_by(_f.id.desc()).limit(1))
+    return ROWS.first(connection, _NEWEST_DAMAGE, {"stream": stream_id})
 
 
 def insert(connection: Connection, row: FindingRow) -> int:

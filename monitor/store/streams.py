@@ -62,9 +62,12 @@ def save(connection: Connection, row: StreamRow) -> None:
     connection.execute(_UPDATE, _changes(row))
 
 
-def advance(connection: Connection, row: StreamRow, rule_state: bytes | None, last_update: bytes | None) -> None:
+def advance(
+    connection: Connection, row: StreamRow, rule_state: bytes | None, last_update: bytes | None, facts: SaveFacts | None
+) -> None:
     """The same for a stream that has a new current checkpoint. The rules' state from before that is kept too."""
-    connection.execute(_ADVANCE, _changes(row) | {"memory": rule_state, "last_update": last_update})
+    kept = {"memory": rule_state, "last_update": last_update} | ({"facts": _stored(facts)} if facts else {})
+    connection.execute(_ADVANCE, _changes(row) | kept)
 
 
 def _changes(row: StreamRow) -> dict[str, object]:
@@ -111,7 +114,11 @@ def last_save(connection: Connection, stream_id: int) -> LastSave:
 
 
 def save_facts(connection: Connection, stream_id: int, facts: SaveFacts) -> None:
-    connection.execute(_UPDATE, {"stream": stream_id, "facts": replace(facts, log=()).to_json()})
+    connection.execute(_UPDATE, {"stream": stream_id, "facts": _stored(facts)})
+
+
+def _stored(facts: SaveFacts) -> str:
+    return replace(facts, log=()).to_json()
 
 
 def declarations(connection: Connection, stream_id: int, only_pending: bool = False) -> list[DeclarationRow]:

@@ -31,7 +31,7 @@ def assert_rows_are_kept(released, today):
         for row in rows:
             if view == "client_history" and row["step"] == 8:
                 continue  # the round that the release had not judged yet
-            if view == "checkpoint_history" and (row["stream"], row["step"]) == health.AWAITED:
+            if view in ("checkpoint_history", "tensor_history") and (row["stream"], row["step"]) == health.AWAITED:
                 continue  # its follow-up was still to come
             kept = by_old_columns.get(tuple(row.values()))
             assert kept, f"{view} has lost or changed {row}"

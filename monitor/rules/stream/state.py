@@ -14,8 +14,8 @@ from monitor.rules.rule import Problem
 
 BASELINE, ROLES = "baseline", "roles"
 """Parts of the state that belong to no single rule."""
-_VERSION = 2
-"""Release 0.1 stored no version."""
+_VERSION = 3
+"""Release 0.1 stored no version, and version 2 has each array in a place of its own."""
 _LARGEST_MAGNITUDE = 3e38
 _FIGURES = ("score", "far", "measure", "value", "usual", "limit")
 _FEW = 64
@@ -66,7 +66,7 @@ class StreamState:
         return replace(self, rules=rules, problems=problems)
 
     def to_bytes(self) -> bytes:
-        """A line of JSON, then the parts that it points to: the names and the arrays."""
+        """A line of JSON, then the parts that it points to: the names, and stacks of arrays that are alike."""
         parts = _Writer()
         header = {
             "version": _VERSION,
@@ -80,7 +80,9 @@ class StreamState:
                     "arrays": {key: parts.add_array(array) for key, array in state.arrays.items()},
                 }
                 for name, state in self.rules.items()
+                if state.values or state.columns or state.arrays
             },
+            "stacks": parts.add_stacks(),
         }
         return json.dumps(header, separators=(",", ":")).encode() + b"\n" + parts.data
 
@@ -92,18 +94,26 @@ class StreamState:
         header = json.loads(text)
         if "version" not in header:
             return cls(*_from_release(header, data))
-        if header["version"] != _VERSION:
+        if header["version"] > _VERSION:
             return cls()  # a later release wrote it; the rules learn again
+        stacks = [_read_array(data, place) for place in header.get("stacks", ())]
+
+        def array_at(place: Any) -> Array:
+            array: Array = stacks[place[0]][place[1]] if stacks else _read_array(data, place)
+            return array
+
         rules = {
             name: RuleState(
                 state["version"],
                 state["values"],
-                {key: _read_array(data, place) for key, place in state["columns"].items()},
-                {key: _read_array(data, place) for key, place in state["arrays"].items()},
+                {key: array_at(place) for key, place in state["columns"].items()},
+                {key: array_at(place) for key, place in state["arrays"].items()},
             )
             for name, state in header["rules"].items()
         }
-        if BASELINE not in rules and "update_spike" in rules:  # release 0.2 kept it there
+        if (
+            header["version"] < _VERSION and BASELINE not in rules and "update_spike" in rules
+        ):  # release 0.2 kept it there
             rules[BASELINE], rules["update_spike"] = _parted(rules["update_spike"])
         return cls(json.loads(_read(data, header["names"])), rules, list(map(_problem_from_json, header["problems"])))
 
@@ -111,21 +121,31 @@ class StreamState:
 class _Writer:
     def __init__(self) -> None:
         self.data = bytearray()
+        self._stacks: dict[tuple[np.dtype[Any], tuple[int, ...], bool], tuple[int, list[Array]]] = {}
 
     def add(self, part: bytes, compress: bool) -> dict[str, Any]:
         start = len(self.data)
         self.data += zlib.compress(part, 1) if compress else part
         return {"start": start, "end": len(self.data), "zlib": compress}
 
-    def add_array(self, array: Array) -> dict[str, Any]:
+    def add_array(self, array: Array) -> tuple[int, int]:
+        """Returns the number of its stack, and its place in that."""
+        # Measured values hardly compress. Counters, flags and columns that are mostly zero do.
+        compress = array.size > _FEW and (array.dtype.kind != "f" or np.count_nonzero(array) < array.size / 2)
+        number, stack = self._stacks.setdefault((array.dtype, array.shape, bool(compress)), (len(self._stacks), []))
+        stack.append(array)
+        return number, len(stack) - 1
+
+    def add_stacks(self) -> list[dict[str, Any]]:
+        return [self._add_stack(np.array(stack), compress) for (*_, compress), (_, stack) in self._stacks.items()]
+
+    def _add_stack(self, array: Array, compress: bool) -> dict[str, Any]:
         if array.dtype == np.float32:
             bits = np.minimum(np.maximum(array, -_LARGEST_MAGNITUDE), _LARGEST_MAGNITUDE).view(np.uint32)
             stored = ((bits + 0x8000) >> 16).astype("<u2")
         else:
-            stored = array.astype(array.dtype.newbyteorder("<"))
-        # Measured values hardly compress. Counters, flags and columns that are mostly zero do.
-        compress = array.size > _FEW and (array.dtype.kind != "f" or np.count_nonzero(array) < array.size / 2)
-        return {"dtype": _name_of(array.dtype), "shape": array.shape, **self.add(stored.tobytes(), bool(compress))}
+            stored = array.astype(array.dtype.newbyteorder("<"), copy=False)
+        return {"dtype": _name_of(array.dtype), "shape": array.shape, **self.add(stored.tobytes(), compress)}
 
 
 @cache
