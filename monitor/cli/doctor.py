@@ -8,6 +8,7 @@ import typer
 
 from monitor.cli import options, output
 from monitor.cli.output import console, print_json, print_table, progress_bar, say
+from monitor.util.process import loading_libraries
 from monitor.util.text import counted, printable, some_of
 
 if TYPE_CHECKING:
@@ -47,10 +48,11 @@ def doctor(
 
     with closing(ReaderPool()) as readers:
         readers.start_ahead()  # its process loads its libraries while we load ours
-        from monitor.config.loading import load
-        from monitor.reports.doctor import diagnose
-        from monitor.reports.findings import SEVERITIES
-        from monitor.reports.records import as_json as json_of
+        with loading_libraries():
+            from monitor.config.loading import load
+            from monitor.reports.doctor import diagnose
+            from monitor.reports.findings import SEVERITIES
+            from monitor.reports.records import as_json as json_of
 
         settings = load(config, {"threads": threads, "scheduler": scheduler, "base": base}, [path])
         with progress_bar("Reading checkpoints") as progress:

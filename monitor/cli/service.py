@@ -10,6 +10,7 @@ import typer
 from monitor.cli import options
 from monitor.cli.output import progress_bar, say
 from monitor.errors import UserError
+from monitor.util.process import exit_past_hung_threads, loading_libraries
 from monitor.util.round_marks import user_name
 from monitor.util.text import counted, size_text, some_of
 
@@ -60,10 +61,10 @@ def run(
     the history  pruned, history_rewound, summaries_only, full_history
     uploads      upload_failed, upload_resumed, upload_notice
     """
-    from monitor.config.loading import load
-    from monitor.daemon import app as daemon
-    from monitor.util import logs
-    from monitor.util.process import exit_past_hung_threads
+    with loading_libraries():
+        from monitor.config.loading import load
+        from monitor.daemon import app as daemon
+        from monitor.util import logs
 
     logs.open_standard_streams()
     flags = {

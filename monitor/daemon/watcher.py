@@ -208,8 +208,8 @@ class FolderWatcher:
                 if not (is_busy or self._rescan_due or self.is_settled.is_set()):
                     self.is_settled.set()
                 # Under a storm of events, listing gets at most half of our time.
-                self._stopping.wait(min(max(listing_took, 0.01), 1.0))
-                self._wake.wait(pause)
+                self._stopping.wait(least := min(max(listing_took, 0.01), 1.0))
+                self._wake.wait(pause and max(pause - least, 0))
         finally:
             self._busy_since = None
             self._feed.stop()

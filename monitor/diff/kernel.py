@@ -8,7 +8,7 @@ All of it is in one file, because numba renews a cached function only when the f
 
 import math
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -47,11 +47,11 @@ _OPTIONS = {"_nrt": False, "nogil": True, "fastmath": {"reassoc", "contract"}, "
 _inlined = njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
 
 
-def _compiled(function: Callable[..., Any]) -> Any:
+def _compiled(function: Callable[..., Any], **changes: object) -> Any:
     try:
-        return njit(cache=True, **_OPTIONS)(function)
+        return njit(cache=True, **_OPTIONS | changes)(function)
     except RuntimeError:  # numba has no folder that it may write to
-        return njit(**_OPTIONS)(function)
+        return njit(**_OPTIONS | changes)(function)
 
 
 @intrinsic
@@ -470,7 +470,7 @@ def fold_quickly(old: Array | None, new: Array, signs: Array, width: int) -> Arr
 # The rows of a matrix. Most differ from zero, and from what they were, at their first value.
 
 
-@_compiled
+@partial(_compiled, nogil=False)  # it is over before another thread could have woken
 def probe_rows(old: Array, new: Array, starts: Array, stops: Array, mask: Array, heads: Array, flags: Array) -> None:
     """What `samples.probe_rows` does with NumPy. `heads` starts as zeros."""
     for row in range(len(starts)):

@@ -99,6 +99,8 @@ def measure_segments(old: Array, new: Array, bounds: Array, method: Method) -> A
 # Spans of large tensors.
 
 PIECE = 16 * CHUNK
+_ENOUGH_PIECES, _LONGEST = 16, 4
+"""Past so many pieces they grow, up to so many times, since each costs Python as much as reading a few chunks."""
 SPAN_COST = 4096
 """What starting on a span costs, in elements."""
 
@@ -185,25 +187,27 @@ class Piece:
         return result
 
 
-def cut(tensors: Iterable[Span], method: Method) -> list[Piece]:
+def cut(tensors: Collection[Span], method: Method) -> list[Piece]:
     """Split large tensors and bundle the others. The cuts do not depend on the executor, so neither do results."""
     pieces: list[Piece] = []
     bundle: list[Span] = []
-    cost = 0
+    # The last bits of a stored update depend on where its tensors are cut.
+    times = 1 if method.sketch else sum(whole.stop for whole in tensors) // (_ENOUGH_PIECES * PIECE)
+    cost, size = 0, PIECE * min(max(times, 1), _LONGEST)
     for whole in tensors:
-        for span in _split(whole):
+        for span in _split(whole, size):
             bundle.append(span)
             cost += span.cost
-            if cost >= PIECE:
+            if cost >= size:
                 pieces.append(Piece(tuple(bundle), method))
                 bundle, cost = [], 0
     return [*pieces, Piece(tuple(bundle), method)] if bundle else pieces
 
 
-def _split(whole: Span) -> list[Span]:
-    if whole.stop <= PIECE or whole.new.sequential or (whole.old is not None and whole.old.sequential):
+def _split(whole: Span, size: int) -> list[Span]:
+    if whole.stop <= size or whole.new.sequential or (whole.old is not None and whole.old.sequential):
         return [whole] if whole.stop else []
-    return [whole._replace(start=at, stop=min(at + PIECE, whole.stop)) for at in range(0, whole.stop, PIECE)]
+    return [whole._replace(start=at, stop=min(at + size, whole.stop)) for at in range(0, whole.stop, size)]
 
 
 def _announce(files: Files, spans: Iterable[Span]) -> None:
@@ -273,7 +277,7 @@ class _Looking:
     def add(self, start: int, old: Array, new: Array) -> None:
         number = (start - self._span.start) // CHUNK
         places = self._places[self._sampled[number] : self._sampled[number + 1]]
-        self._samples.append((old.take(places), new.take(places)))
+        self._samples.append((old[places], new[places]))  # `take` would hand Python's lock to another thread
         if self._span.row_length:
             self._prober.probe(self._probed[number], self._probed[number + 1])
 

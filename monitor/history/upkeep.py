@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import PurePath
+from typing import TYPE_CHECKING
 
 from sqlalchemy import Connection, func, select
 
@@ -12,13 +13,15 @@ from monitor.history import reconcile
 from monitor.history.reconcile import FindingLocation, raise_findings
 from monitor.rules.daemon import KEPT_SAVES, had_ended, overdue
 from monitor.rules.rule import Problem
-from monitor.saves.tracker import Excess
 from monitor.store import checkpoints, diffs, federations, findings, streams
 from monitor.store.database import Database
 from monitor.store.rows import CheckpointRow, FindingRow, StreamRow
 from monitor.store.schema import checkpoint
 from monitor.util import logs
 from monitor.util.text import printable
+
+if TYPE_CHECKING:  # `doctor` needs no file events
+    from monitor.saves.tracker import Excess
 
 
 def save_times(recent: Sequence[CheckpointRow]) -> list[float]:
@@ -77,7 +80,7 @@ def close_expired(
 
 
 def report_stream_limit(
-    database: Database, site: str, name: str, folder: Folder, excess: Excess | None, now: float
+    database: Database, site: str, name: str, folder: Folder, excess: "Excess | None", now: float
 ) -> None:
     """Raise `too_many_streams` for a watched folder that is over its limit, or close it."""
     crowded = printable("/".join((name, *excess.folder))) if excess else None

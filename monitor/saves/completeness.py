@@ -6,12 +6,15 @@ No file is opened here. Events, times, sizes and names decide, and what the run'
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from monitor.formats.registry import may_be_part
 from monitor.saves.file_set import FileSet, FileStat
 from monitor.saves.members import Kind, Member, Save
 from monitor.saves.scan import Candidate
-from monitor.storage.events import FileActivity
+
+if TYPE_CHECKING:  # `doctor` needs no file events
+    from monitor.storage.events import FileActivity
 
 _AFTER_CLOSE, _AT_ONCE = 0.1, 0.01
 """A writer may open its file again, or move it."""
@@ -77,7 +80,7 @@ class Waiting:
     look_again_at: float = 0
 
 
-def rested(waiting: Waiting, activity: Sequence[FileActivity | None], now: float, file_clock: float | None) -> float:
+def rested(waiting: Waiting, activity: Sequence["FileActivity | None"], now: float, file_clock: float | None) -> float:
     """For how long nothing has happened to it. `file_clock` is the time by its files' clock, if we share that."""
     seconds = now - waiting.changed_at
     if file_clock is not None:
@@ -85,7 +88,7 @@ def rested(waiting: Waiting, activity: Sequence[FileActivity | None], now: float
     return min([seconds, *(now - each.at for each in activity if each)])
 
 
-def rest_needed(waiting: Waiting, activity: Sequence[FileActivity | None], times: RestTimes) -> float:
+def rest_needed(waiting: Waiting, activity: Sequence["FileActivity | None"], times: RestTimes) -> float:
     if waiting.half_replaced or any(each and each.writing for each in activity):
         return times.open_write
     if waiting.incomplete and awaits_metadata(waiting.candidate.files) and not waiting.is_overtaken:

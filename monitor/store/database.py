@@ -11,15 +11,18 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from sqlalchemy import URL, Connection, Engine, Insert, Table, create_engine, event, text
-from sqlalchemy.dialects import postgresql as postgresql_dialect
-from sqlalchemy.dialects import sqlite as sqlite_dialect
+from sqlalchemy.dialects import sqlite
 from sqlalchemy.exc import DBAPIError, InterfaceError, OperationalError, ProgrammingError
 
 from monitor.errors import ServiceUnavailable, UserError, install_hint
 from monitor.store.address import shown
 from monitor.store.schema import metadata
+
+if TYPE_CHECKING:
+    from sqlalchemy.dialects import postgresql
 
 _FULL_BELOW_BYTES = 1 << 20
 _SQLITE_ABSENT = re.compile(r"no such (table|column|view)|has no column named")
@@ -592,14 +595,22 @@ def summaries_only(connection: Connection) -> bool:
     return bool(connection.info.get("summaries_only"))
 
 
-def upsert(connection: Connection, table: Table) -> postgresql_dialect.Insert | sqlite_dialect.Insert:
+def upsert(connection: Connection, table: Table) -> "postgresql.Insert | sqlite.Insert":
     """An INSERT that can say what to do on a conflict."""
-    return sqlite_dialect.insert(table) if connection.dialect.name == "sqlite" else postgresql_dialect.insert(table)
+    return _insert(connection.dialect.name, table)
+
+
+def _insert(dialect: str, table: Table) -> "postgresql.Insert | sqlite.Insert":
+    if dialect == "sqlite":
+        return sqlite.insert(table)
+    from sqlalchemy.dialects import postgresql
+
+    return postgresql.insert(table)
 
 
 @cache
 def replacing(dialect: str, table: Table) -> Insert:
     """An INSERT that replaces the row with the same primary key. Building one takes longer than running it."""
-    insert = sqlite_dialect.insert(table) if dialect == "sqlite" else postgresql_dialect.insert(table)
+    insert = _insert(dialect, table)
     others = {column.name: insert.excluded[column.name] for column in table.columns if not column.primary_key}
     return insert.on_conflict_do_update(index_elements=list(table.primary_key), set_=others)

@@ -1,4 +1,7 @@
-"""The private tables. The public views over them are made by the migrations."""
+"""The private tables. The migrations make them, and the public views over them.
+
+How Postgres keeps an index stands only there, since naming its dialect here would load that in every command.
+"""
 
 import json
 from collections.abc import Iterator
@@ -163,7 +166,7 @@ checkpoint = Table(
     *optional(Double, "gradient_norm", "loss_scale"),
     *optional(BigInteger, "trainer_step", "optimizer_step", "scheduler_step"),
     Index("ckptmon_checkpoint_order", "stream_id", "epoch", "step"),
-    Index("ckptmon_checkpoint_path", "path", postgresql_using="hash"),
+    Index("ckptmon_checkpoint_path", "path"),
     Index("ckptmon_checkpoint_snapshot", "snapshot"),
     Index("ckptmon_checkpoint_weights", "fingerprint", "id"),
     Index("ckptmon_checkpoint_good", "stream_id", "good", "epoch", "step"),
@@ -192,7 +195,7 @@ tensor = Table(
     Column("digest", BigInteger, nullable=False, unique=True),  # of the rest, which may be too long for an index
     *required(Text, "name", "layer"),
     *optional(Text, "old_shape", "new_shape", "old_dtype", "new_dtype", "note"),
-    Index("ckptmon_tensor_name", "name", postgresql_using="hash"),
+    Index("ckptmon_tensor_name", "name"),
 )
 
 # No foreign keys: checking them would double the cost of the table that holds nearly all rows.
@@ -351,13 +354,12 @@ UNACKNOWLEDGED = text("coalesce(resolution, '') <> 'acknowledged'")
 """SQLite uses a partial index only for a query that has its condition in the same words."""
 
 _f = finding.c
-Index("ckptmon_finding_open", _f.stream_id, _f.resolved_at, sqlite_where=OPEN, postgresql_where=OPEN)
+Index("ckptmon_finding_open", _f.stream_id, _f.resolved_at, sqlite_where=OPEN)
 Index("ckptmon_finding_rule", _f.stream_id, _f.rule, _f.severity)
 Index(
     "ckptmon_finding_unacknowledged",
     *(_f.stream_id, _f.rule, _f.severity, _f.occurred_at),
     sqlite_where=UNACKNOWLEDGED,
-    postgresql_where=UNACKNOWLEDGED,
 )
 
 

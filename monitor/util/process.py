@@ -7,7 +7,8 @@ import signal
 import socket
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 
 def handle_signals() -> threading.Event:
@@ -44,6 +45,17 @@ def collect_seldom() -> None:
     """
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
+
+
+@contextmanager
+def loading_libraries() -> Iterator[None]:
+    """What is made meanwhile stays for good, so no garbage collection visits it, then or later."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def release_freed_memory() -> None:
