@@ -17,7 +17,7 @@ import psutil
 from distributed import Client
 
 from monitor.diff.cluster import Cluster
-from monitor.diff.pieces import PIECE, Method, Piece, Span, cut
+from monitor.diff.pieces import LONGEST_PIECE, PIECE, Method, Piece, Span
 from monitor.diff.planning import on_threads
 from monitor.diff.tensor import Contiguous
 
@@ -80,14 +80,17 @@ class LoopbackCluster:
             process.wait()
 
 
-def make_pieces(folder, count=16, repeats=16):
-    """Two cached bfloat16 files, gone through several times."""
+def make_pieces(folder, count=4, repeats=16):
+    """Two cached bfloat16 files, gone through several times, in the pieces of a large save."""
     random, dtype = np.random.default_rng(0), np.dtype(ml_dtypes.bfloat16)
     sources = []
     for name in ("old", "new"):
-        np.tile(random.standard_normal(PIECE, np.float32).astype(dtype), count).tofile(folder / name)
+        np.tile(random.standard_normal(PIECE, np.float32).astype(dtype), count * LONGEST_PIECE // PIECE).tofile(
+            folder / name
+        )
         sources.append(Contiguous(str(folder / name), 0, dtype))
-    return cut([Span("weight", *sources, 0, count * PIECE)], Method(1e-6, compiled=True)) * repeats
+    spans = (Span("weight", *sources, at * LONGEST_PIECE, (at + 1) * LONGEST_PIECE) for at in range(count))
+    return [Piece((span,), Method(1e-6, compiled=True)) for span in spans] * repeats
 
 
 def timed(executor, pieces):
@@ -114,7 +117,7 @@ def coordination(cluster, piece, count):
 
 
 def main():
-    count = math.ceil(1e12 / 2 / PIECE)
+    count = math.ceil(1e12 / 2 / LONGEST_PIECE)
     with tempfile.TemporaryDirectory() as scratch, closing(LoopbackCluster(Path(scratch))) as cluster:
         pieces = make_pieces(Path(scratch))
         local, expected = timed(lambda pieces: on_threads(pieces, 1), pieces)
@@ -126,12 +129,12 @@ def main():
             tasks = client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks))
     traffic = len(pickle.dumps(pieces[:16])) / 16 + len(pickle.dumps(results[:16])) / 16
 
-    print(f"Measured, on pieces of {PIECE:,} bfloat16 values a side, from cached files:\n")
+    print(f"Measured, on pieces of {LONGEST_PIECE:,} bfloat16 values a side, from cached files:\n")
     print("| What | Figure |\n|---|---|")
     print(f"| A piece on one local thread | {local * 1e3:.2f} ms |")
     print(f"| A piece on one Dask worker thread | {remote * 1e3:.2f} ms ({remote / local:.2f} times) |")
     print(f"| CPU a piece in ckptmon; in the scheduler | {here * 1e3:.3f} ms; {scheduler * 1e3:.3f} ms |")
-    print(f"| A piece and its result, pickled | {traffic:.0f} bytes, for {4 * PIECE >> 20} MiB read |")
+    print(f"| A piece and its result, pickled | {traffic:.0f} bytes, for {4 * LONGEST_PIECE >> 20} MiB read |")
     print(f"| Scheduler's growth over {_TINY_PIECES:,} pieces | {growth / 2**20:.0f} MiB, with {tasks} tasks left |")
     print(f"\nProjection, not measured: two bfloat16 checkpoints of 1 TB each are {count:,} pieces.\n")
     print("| Worker threads | Time | Storage must deliver | Limit |\n|---|---|---|---|")

@@ -119,6 +119,8 @@ class Daemon:
         # Three pools, so that a snapshot never waits for a process to start because the others are busy.
         self._validators, readers, self._inspectors = (stack.enter_context(closing(ReaderPool())) for _ in range(3))
         self._validators.start_ahead()
+        if once:
+            readers.start_ahead()  # it loads its libraries while the history is opened
         self._means = Means(site, settings, database, self._history, snapshots, self._validators, clock)
         self._keepers = {name: Keeper(name, folder, self._means, self._is_behind) for name, folder in folders.items()}
         self._context = context = Context(

@@ -99,8 +99,8 @@ def measure_segments(old: Array, new: Array, bounds: Array, method: Method) -> A
 # Spans of large tensors.
 
 PIECE = 16 * CHUNK
-_ENOUGH_PIECES, _LONGEST = 16, 4
-"""Past so many pieces they grow, up to so many times, since each costs Python as much as reading a few chunks."""
+_ENOUGH_PIECES, LONGEST_PIECE = 16, 4 * PIECE
+"""Past so many pieces they grow, since each costs Python as much as reading a few chunks."""
 SPAN_COST = 4096
 """What starting on a span costs, in elements."""
 
@@ -193,7 +193,7 @@ def cut(tensors: Collection[Span], method: Method) -> list[Piece]:
     bundle: list[Span] = []
     # The last bits of a stored update depend on where its tensors are cut.
     times = 1 if method.sketch else sum(whole.stop for whole in tensors) // (_ENOUGH_PIECES * PIECE)
-    cost, size = 0, PIECE * min(max(times, 1), _LONGEST)
+    cost, size = 0, min(PIECE * max(times, 1), LONGEST_PIECE)
     for whole in tensors:
         for span in _split(whole, size):
             bundle.append(span)

@@ -126,7 +126,6 @@ def _growths(
     """Add this update to the streaks. Healthy growth slows down, so they last only while growth keeps its rate."""
     table, state = context.table, context.state
     turn = np.arccos(np.clip((new**2 + old**2 - move**2) / (2 * old * new), -1, 1))
-    is_scaled = _is_scaled(new / old, turn, settings)
     speed_up = move / (_kept(context, "move") * allowance(span / state.get("span", span)))
     norms = _streak(context, "norm", new / old, span, settings.norm_growth, settings.norm_rate, settings.new_rate)
     updates = _streak(
@@ -136,6 +135,10 @@ def _growths(
     peak = _with_model(context.baseline.peak_update(1.0), True)
     peak = np.where(updates.saves > 1, _kept(context, "peak"), peak)  # as it was before the streak
     _keep(context, move=move, peak=peak)
+    overall = _overall_growth(context, settings, float(old[_MODEL]), float(new[_MODEL]), float(turn[_MODEL]))
+    if not overall and max(norms.saves.max(), updates.saves.max()) < settings.least_saves:
+        return
+    is_scaled = _is_scaled(new / old, turn, settings)
     is_many, rms, typical = np.append(table.numel > 1, True), new / size, state["typical_size"]
 
     # A tensor that starts small can grow at any rate until it is as large as the others.
@@ -171,7 +174,7 @@ def _growths(
     own = {"the pace is far beyond the run's earlier peak": pace > limits}
     yield _Growth("the updates have", "l2_distance", grows, updates, move, limits, own)
 
-    if overall := _overall_growth(context, settings, float(old[_MODEL]), float(new[_MODEL]), float(turn[_MODEL])):
+    if overall:
         saves, total, total_turn = overall
         grows, streak = np.append(0 * is_many[:_MODEL], is_large[_MODEL]) > 0, _Streak(0 * new + saves, 0 * new + total)
         own = {"it is scaled, not trained": _is_scaled(total, total_turn, settings)}

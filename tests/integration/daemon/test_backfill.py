@@ -20,3 +20,12 @@ def test_the_only_save_of_a_live_trainer_is_copied_before_those_of_other_runs(da
         daemon.wait(lambda: len(daemon.snapshots()) >= 200, "the copies", timeout=180)
         live.unlink()
     assert daemon.wait_sql("select status from checkpoint_history where step = 900") == [("ok",)]
+
+
+def test_saves_that_a_backfill_only_passes_are_not_copied(daemon):
+    daemon.config = "read_rate = 1_000_000"  # so that it lasts for seconds
+    for step in range(1, 31):
+        save(daemon.root / f"step-{step}.safetensors", weights(step, 10_000))
+    daemon.once()
+    copied = [step for (step,) in daemon.sql("select step from ckptmon_checkpoint where snapshot is not null")]
+    assert (min(copied) > 15, max(copied)) == (True, 30)

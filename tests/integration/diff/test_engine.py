@@ -14,8 +14,9 @@ from hypothesis.extra.numpy import arrays
 
 from monitor import CheckpointError, DiffKind, TensorDiffEngine, TensorSnapshot
 from monitor.diff.compare import ExecutionOptions, compare
-from monitor.diff.pieces import PIECE
+from monitor.diff.pieces import PIECE, Method, Span, cut
 from monitor.diff.planning import run_piece
+from monitor.diff.sketch import SketchSpec
 from monitor.diff.tensor import CHUNK, Contiguous, InMemory, Tensor
 
 NAN, INF = math.nan, math.inf
@@ -238,6 +239,15 @@ def test_results_do_not_depend_on_the_executor():
     )
     assert (there.diffs, there.fingerprint) == (here.diffs, here.fingerprint)
     assert np.array_equal(there.weight_sketch, here.weight_sketch)
+
+
+@pytest.mark.parametrize(
+    ("size", "sketch", "count"), [(3, None, 3), (32, None, 16), (400, None, 100), (400, SketchSpec(), 400)]
+)
+def test_a_large_comparison_has_longer_pieces_unless_its_update_is_stored(size, sketch, count):
+    source = Contiguous("model", 0, np.dtype(np.float32))
+    found = cut([Span("w", source, source, 0, size * PIECE)], Method(0, False, sketch=sketch))
+    assert (len(found), sum(span.stop - span.start for each in found for span in each.spans)) == (count, size * PIECE)
 
 
 def test_fingerprint_follows_the_weights_alone():
