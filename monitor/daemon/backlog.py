@@ -135,14 +135,28 @@ class Backlog:
                 return group.running.job
             return None
 
+    def following(self, job: Job, most: int) -> list[Job]:
+        """The jobs that could start one after another once this running one is done. They stay queued."""
+        with self._changed:
+            group = self._groups[job.group]
+            first = [heapq.heappop(group.queue) for _ in range(min(most, len(group.queue)))]
+            for queued in first:
+                heapq.heappush(group.queue, queued)
+            return [queued.job for queued in itertools.takewhile(self._is_free, first)]
+
+    def finish_following(self, jobs: Iterable[Job]) -> None:
+        """Drop jobs that `following` gave. Behind one that has come since, they stay: they are safe to repeat."""
+        with self._changed:
+            for job in jobs:
+                if (group := self._groups[job.group]).queue[0].job is job:
+                    self._count_as_done(group, heapq.heappop(group.queue))
+
     def finish(self, job: Job) -> None:
         with self._changed:
-            group, key = self._groups[job.group], _home_key(job.position)
+            group = self._groups[job.group]
             assert group.running is not None
-            del self._unrecorded[key][group.running.serial]
-            if not self._unrecorded[key]:
-                del self._unrecorded[key]
-            group.running, group.live, self.done = None, group.live - (not job.backfill), self.done + 1
+            self._count_as_done(group, group.running)
+            group.running = None
             if group.queue:
                 self._schedule(job.group)
             else:
@@ -188,6 +202,12 @@ class Backlog:
             self.closed = True
             self._changed.notify_all()
 
+    def _count_as_done(self, group: _Group, queued: _Queued) -> None:
+        del self._unrecorded[key := _home_key(queued.job.position)][queued.serial]
+        if not self._unrecorded[key]:
+            del self._unrecorded[key]
+        group.live, self.done = group.live - (not queued.job.backfill), self.done + 1
+
     def _schedule(self, name: str, pause: float = 0) -> None:
         group = self._groups[name]
         if group.queue and group.running is None:
@@ -202,10 +222,15 @@ class Backlog:
         job, delay = queued.job, queued.queued_at + self._alias_delay - self._now()
         if job.position.alias_rank >= AliasRank.LAST and delay > 0:
             return delay
+        return 0 if self._is_free(queued) else group.backoff.next()
+
+    def _is_free(self, queued: _Queued) -> bool:
+        """Whether the job waits for nothing but those before it in its queue."""
+        job = queued.job
         expected = self._expected.get(job.folder, {}).get(job.group)
         has_predecessor_to_come = expected is not None and _order(expected) < queued.order
         is_behind = has_predecessor_to_come or self._has_original_to_come(job) or self._has_old_run_to_come(queued)
-        return group.backoff.next() if is_behind or not self._can_start(job) else 0
+        return not is_behind and self._can_start(job)
 
     def _has_old_run_to_come(self, queued: _Queued) -> bool:
         """Whether an earlier folder of this name still has a job, which would else be taken for the new run's."""

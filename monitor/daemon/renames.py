@@ -46,6 +46,10 @@ class Renames:
                 change.apply()
         return True
 
+    def is_settled(self, job: Job, known: Predecessors) -> bool:
+        """Whether the job simply continues its stream, so that `apply` would have nothing to look at."""
+        return known.stream is not None and known.stream.id in self._no_copies and not identity.is_in_doubt(job, known)
+
     def queue_moved(self) -> None:
         """Queue a look at each copy of a run whose original has gone, since no save may ever come to show that."""
         context = self.context

@@ -11,6 +11,7 @@ from sqlalchemy import Connection
 from monitor.config.settings import Folder
 from monitor.history.classify import Diffed, Reading, Relatives, SameWeights
 from monitor.history.job import Job
+from monitor.readers.reading import MOST_BASES
 from monitor.rules.daemon import KEPT_SAVES
 from monitor.store import checkpoints, federations, streams
 from monitor.store.rows import CheckpointRow, FindingRow, FollowUpKind, Position, Status, StreamRow
@@ -19,7 +20,6 @@ from monitor.util.text import printable
 
 # What the history holds that a job builds on: the last row at its path, and the checkpoints to compare it with.
 
-_MOST_BASES = 3
 _VOTES_THAT_DECIDE = 3
 
 
@@ -37,7 +37,7 @@ class Predecessors:
     @property
     def bases(self) -> tuple[CheckpointRow, ...]:
         """The checkpoints to compare with: the first, or if that cannot be read any more, the next."""
-        return self.recent[:_MOST_BASES]
+        return self.recent[:MOST_BASES]
 
 
 def federation_key(site: str, folder: Folder, home: str) -> tuple[str, str]:

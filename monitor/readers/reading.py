@@ -1,6 +1,7 @@
 """What a reader process does: validate a checkpoint's structure, or compare it with its predecessor."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -82,6 +83,7 @@ class _Zeros:
         out[:] = 0
 
 
+MOST_BASES = 3
 _LARGEST_STEP = 1 << 62
 _WORTH_A_CACHE = 16 << 20
 _BITS = dict.fromkeys(
@@ -266,6 +268,29 @@ def diff(request: DiffRequest, progress: Progress) -> DiffResult:
     rest = read_rest(RestRequest(request.new, result.comparison.diffs, request.rest, request.execution), progress, new)
     comparison = replace(result.comparison, diffs=rest.table)
     return replace(result, comparison=comparison, facts=rest.facts, is_pending=rest.is_pending)
+
+
+def following(request: DiffRequest, last: DiffRequest, result: DiffResult) -> DiffRequest:
+    """A guess at the request for a run's next save, once the one that `last` asked for is its predecessor."""
+    bases = replace(last.new, fingerprint=result.comparison.fingerprint), *last.bases
+    previous = SaveFacts.from_json(replace(result.facts, log=()).to_json())
+    rest = request.rest and replace(request.rest, previous=previous)
+    return replace(request, bases=bases[:MOST_BASES], rest=rest, last_update=result.update_sketches)
+
+
+def diff_in_turn(requests: Sequence[DiffRequest], progress: Progress) -> list[tuple[DiffRequest, DiffResult]]:
+    """Compare saves of one run, each with the one before, up to the first that is not sound and whole.
+
+    Each result comes with what was asked in the end. It holds only if the history then asks for exactly the same.
+    """
+    answers: list[tuple[DiffRequest, DiffResult]] = []
+    with suppress(CheckpointError):
+        for request in requests:
+            asked = following(request, *answers[-1]) if answers else request
+            if (result := diff(asked, progress)).is_pending or result.base_index != 0:
+                break
+            answers.append((asked, result))
+    return answers
 
 
 def read_rest(request: RestRequest, progress: Progress, weights: Checkpoint | None = None) -> RestResult:

@@ -19,14 +19,13 @@ from monitor.config.settings import Folder, Settings
 from monitor.diff.cluster import on_cluster
 from monitor.diff.compare import ExecutionOptions, Progress
 from monitor.errors import Changed, CheckpointError, Missing, NotWeights, UserError
-from monitor.evidence import SaveFacts
 from monitor.history import record, rounds
 from monitor.history.classify import Diffed, Kind
 from monitor.history.job import Failure, Job
 from monitor.history.transaction import JobTransaction, Predecessors, find_predecessors
 from monitor.history.verdict import Verdict, verdicts
 from monitor.readers.pool import ReaderFailed, ReaderPool, patience
-from monitor.readers.reading import DiffRequest, DiffResult, Target, answer_about, diff
+from monitor.readers.reading import DiffRequest, DiffResult, Target, answer_about, diff, following
 from monitor.reports import findings, lookup
 from monitor.reports.records import Finding, Stream
 from monitor.saves import completeness
@@ -38,9 +37,8 @@ from monitor.saves.streams import StreamPosition
 from monitor.storage.files import open_for_writing
 from monitor.storage.paths import in_bucket
 from monitor.store import federations
-from monitor.store.rows import CheckpointRow, Resolution, Status
+from monitor.store.rows import Resolution, Status
 from monitor.store.schema import scratch_history
-from monitor.store.streams import LastSave
 from monitor.util.text import counted, printable
 
 _SITE = "local"
@@ -213,11 +211,11 @@ class _Examination:
         for candidate in in_order:
             by_stream[candidate.position.stream].append(candidate)
         try:
-            for done, (candidate, following) in enumerate(zip_longest(in_order, in_order[1:])):
+            for done, (candidate, later) in enumerate(zip_longest(in_order, in_order[1:])):
                 progress(done, len(in_order))
                 own = by_stream[candidate.position.stream]
                 is_last = candidate is own[-1] and not candidate.position.federation
-                self._take(candidate, self._shortfall(own[-completeness.HABIT - 1 :]) if is_last else None, following)
+                self._take(candidate, self._shortfall(own[-completeness.HABIT - 1 :]) if is_last else None, later)
         finally:
             self._thread.shutdown(wait=False)
 
@@ -225,15 +223,15 @@ class _Examination:
         has_companions = candidate.files.folder not in self._only_weights
         return Job(self._name, candidate.files, candidate.position, time.time(), True, has_companions=has_companions)
 
-    def _take(self, candidate: Candidate, stops_short: str | None, following: Candidate | None) -> None:
+    def _take(self, candidate: Candidate, stops_short: str | None, later: Candidate | None) -> None:
         job = replace(self._job(candidate), stops_short=stops_short)
         outcome = None
         while outcome is None:
             before = find_predecessors(self.connection, _SITE, job, self.folder)
             if (reading := self._read(job, before)) is None:
                 return self._leave_out(candidate, "it is still being written")
-            if following and isinstance(reading, Diffed):
-                self._read_ahead(self._job(following), job, before, reading)
+            if later and isinstance(reading, Diffed):
+                self._read_ahead(self._job(later), job, before, reading)
             outcome = record.record(
                 JobTransaction(self.connection, _SITE, self.folder, job, time.time()), reading, before
             )
@@ -284,19 +282,16 @@ class _Examination:
         seconds = patience(self.settings.reader_timeout_seconds, request.new.files.size, self.settings.read_rate)
         return self.readers.call(diff, request, seconds)
 
-    def _read_ahead(self, following: Job, job: Job, before: Predecessors, reading: Diffed) -> None:
+    def _read_ahead(self, later: Job, job: Job, before: Predecessors, reading: Diffed) -> None:
         """Have a small save read while the one before it is judged, on the guess that this one becomes the head.
 
         The answer is used only if the history then asks for exactly the same.
         """
-        place, result = following.position, reading.result
-        if place.stream != job.position.stream or place.federation or following.files.size > _READ_AHEAD_BYTES:
+        place = later.position
+        if place.stream != job.position.stream or place.federation or later.files.size > _READ_AHEAD_BYTES:
             return
         if before.stream:
-            row = CheckpointRow(0, "", Status.OK, 0, None, 0, fingerprint=result.comparison.fingerprint)
-            recent = replace(row, files=job.files.to_json()), *before.recent
-            last = LastSave(SaveFacts.from_json(replace(result.facts, log=()).to_json()), result.update_sketches)
-            request = self._request(following, Predecessors(replace(before.stream, head_id=0), None, recent, last=last))
+            request = following(self._request(later, before), self._request(job, before), reading.result)
             self._ahead = request, self._thread.submit(self._diff, request)
 
     def _answer(self, request: DiffRequest) -> DiffResult:

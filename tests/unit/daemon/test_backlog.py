@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import pytest
+
 from monitor.daemon.backlog import Backlog
 from monitor.history.job import Job
 from monitor.saves.file_set import FileSet
@@ -90,3 +92,22 @@ def test_slow_and_postponed_jobs_hold_up_only_their_own_stream():
     backlog.postpone(backlog.take(slow_too=False), 3600)
     assert backlog.take(slow_too=False).files.path == "b1"
     assert (backlog.take().files.path, backlog.first_step("a")) == ("large1", 1)
+
+
+def test_the_jobs_behind_a_running_one_end_before_a_step_that_is_about_to_come():
+    backlog = Backlog()
+    backlog.expect("w", [StreamPosition("a", 4)])
+    backlog.add([*(job("a", step) for step in (5, 3, 2, 1)), job("b", 2)])
+    first = backlog.take()
+    assert [[each.files.path for each in backlog.following(first, most)] for most in (1, 9)] == [["a2"], ["a2", "a3"]]
+
+
+@pytest.mark.parametrize(("meanwhile", "left"), [([], ["a4"]), ([0], ["a0", "a2", "a3", "a4"])])
+def test_jobs_that_were_done_along_with_another_are_dropped_unless_one_has_come_before_them(meanwhile, left):
+    backlog = Backlog()
+    backlog.add(job("a", step) for step in range(1, 5))
+    following = backlog.following(first := backlog.take(), 2)
+    backlog.add(job("a", step) for step in meanwhile)
+    backlog.finish_following(following)
+    backlog.finish(first)
+    assert drain(backlog, len(backlog)) == left
