@@ -113,7 +113,7 @@ class JobProcessor:
 
         Returns whether the job was recorded. Whatever is unusual about a save ends the batch before it.
         """
-        queued = _batch_of([job, *self.backlog.following(job, _MOST_IN_BATCH - 1)], self._alone)
+        queued = _batch_of([job, *self.backlog.following(job, _MOST_IN_BATCH - 1)], self._alone, self.context.once)
         self._alone.discard(job.files)
         if len(queued) < 2 or not self.renames.is_settled(job, predecessors):
             return False
@@ -249,12 +249,12 @@ class JobProcessor:
         return self.context.folder_of(job.folder, job.files.folder)
 
 
-def _batch_of(jobs: Sequence[Job], alone: Container[FileSet]) -> list[Job]:
+def _batch_of(jobs: Sequence[Job], alone: Container[FileSet], once: bool) -> list[Job]:
     """The first of these jobs, for as long as they are whole, numbered saves of one run on a disk, and small in all."""
 
     def is_usual(job: Job) -> bool:
         is_numbered = job.position.step is not None and not job.position.federation
-        is_whole = not (job.failure or job.is_unfinished or job.amended or job.is_inquiry)
+        is_whole = not (job.failure or job.amended or job.is_inquiry or _is_urgent(job, once))
         return is_numbered and is_whole and not in_bucket(job.files.folder) and job.files not in alone
 
     usual = list(takewhile(is_usual, jobs))
