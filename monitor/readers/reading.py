@@ -270,6 +270,9 @@ def diff(request: DiffRequest, progress: Progress) -> DiffResult:
     return replace(result, comparison=comparison, facts=rest.facts, is_pending=rest.is_pending)
 
 
+Answer = tuple[DiffRequest, DiffResult]
+
+
 def following(request: DiffRequest, last: DiffRequest, result: DiffResult) -> DiffRequest:
     """A guess at the request for a run's next save, once the one that `last` asked for is its predecessor."""
     bases = replace(last.new, fingerprint=result.comparison.fingerprint), *last.bases
@@ -278,12 +281,12 @@ def following(request: DiffRequest, last: DiffRequest, result: DiffResult) -> Di
     return replace(request, bases=bases[:MOST_BASES], rest=rest, last_update=result.update_sketches)
 
 
-def diff_in_turn(requests: Sequence[DiffRequest], progress: Progress) -> list[tuple[DiffRequest, DiffResult]]:
+def diff_in_turn(requests: Sequence[DiffRequest], progress: Progress) -> list[Answer]:
     """Compare saves of one run, each with the one before, up to the first that is not sound and whole.
 
     Each result comes with what was asked in the end. It holds only if the history then asks for exactly the same.
     """
-    answers: list[tuple[DiffRequest, DiffResult]] = []
+    answers: list[Answer] = []
     with suppress(CheckpointError):
         for request in requests:
             asked = following(request, *answers[-1]) if answers else request

@@ -2,14 +2,14 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
-from itertools import zip_longest
+from itertools import islice, takewhile
 from os import PathLike, fspath
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 from pydantic import Field
 from sqlalchemy import Connection
@@ -25,7 +25,7 @@ from monitor.history.job import Failure, Job
 from monitor.history.transaction import JobTransaction, Predecessors, find_predecessors
 from monitor.history.verdict import Verdict, verdicts
 from monitor.readers.pool import ReaderFailed, ReaderPool, patience
-from monitor.readers.reading import DiffRequest, DiffResult, Target, answer_about, diff, following
+from monitor.readers.reading import Answer, DiffRequest, DiffResult, Target, answer_about, diff, diff_in_turn, following
 from monitor.reports import findings, lookup
 from monitor.reports.records import Finding, Stream
 from monitor.saves import completeness
@@ -45,7 +45,9 @@ _SITE = "local"
 _COMPILE_FROM = 2_000_000
 _READ_AHEAD_BYTES = 16 << 20
 """Judging a larger save takes no time beside reading it, and a wrong guess would."""
+_MOST_AHEAD = 8
 _LOOK_AGAIN_SECONDS = 0.25
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True, slots=True)
@@ -167,7 +169,7 @@ class _Examination:
     """Paths by their stream and why they have no row."""
     _only_weights: set[str] = field(default_factory=set)
     """Folders that hold nothing else."""
-    _ahead: tuple[DiffRequest, Future[DiffResult]] | None = None
+    _ahead: Iterator[Answer] | None = None
     _thread: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1, "read ahead"))
 
     def __post_init__(self) -> None:
@@ -211,7 +213,8 @@ class _Examination:
         for candidate in in_order:
             by_stream[candidate.position.stream].append(candidate)
         try:
-            for done, (candidate, later) in enumerate(zip_longest(in_order, in_order[1:])):
+            for done, candidate in enumerate(in_order):
+                later = map(in_order.__getitem__, range(done + 1, len(in_order)))
                 progress(done, len(in_order))
                 own = by_stream[candidate.position.stream]
                 is_last = candidate is own[-1] and not candidate.position.federation
@@ -223,15 +226,15 @@ class _Examination:
         has_companions = candidate.files.folder not in self._only_weights
         return Job(self._name, candidate.files, candidate.position, time.time(), True, has_companions=has_companions)
 
-    def _take(self, candidate: Candidate, stops_short: str | None, later: Candidate | None) -> None:
+    def _take(self, candidate: Candidate, stops_short: str | None, later: Iterable[Candidate]) -> None:
         job = replace(self._job(candidate), stops_short=stops_short)
         outcome = None
         while outcome is None:
             before = find_predecessors(self.connection, _SITE, job, self.folder)
-            if (reading := self._read(job, before)) is None:
+            if (reading := self._read(request := self._request(job, before), before)) is None:
                 return self._leave_out(candidate, "it is still being written")
-            if later and isinstance(reading, Diffed):
-                self._read_ahead(self._job(later), job, before, reading)
+            if isinstance(reading, Diffed) and not self._ahead:
+                self._ahead = self._read_ahead(later, before, (request, reading.result))
             outcome = record.record(
                 JobTransaction(self.connection, _SITE, self.folder, job, time.time()), reading, before
             )
@@ -278,32 +281,43 @@ class _Examination:
         new = Target(job.files, options)
         return record.request_for(job, folder, before, new, bases, self._execution, folder.quiet_seconds)
 
-    def _diff(self, request: DiffRequest) -> DiffResult:
-        seconds = patience(self.settings.reader_timeout_seconds, request.new.files.size, self.settings.read_rate)
-        return self.readers.call(diff, request, seconds)
+    def _call(self, task: Callable[[Any, Progress], _Result], request: object, size: int) -> Future[_Result]:
+        """All reading is on one thread, or else a second reader would be started."""
+        seconds = patience(self.settings.reader_timeout_seconds, size, self.settings.read_rate)
+        return self._thread.submit(self.readers.call, task, request, seconds)
 
-    def _read_ahead(self, later: Job, job: Job, before: Predecessors, reading: Diffed) -> None:
-        """Have a small save read while the one before it is judged, on the guess that this one becomes the head.
+    def _read_ahead(self, later: Iterable[Candidate], before: Predecessors, last: Answer) -> Iterator[Answer]:
+        """Have the small saves that follow read while the earlier ones are judged.
 
-        The answer is used only if the history then asks for exactly the same.
+        The batches begin short, since all that is read after a wrong guess is lost.
         """
-        place = later.position
-        if place.stream != job.position.stream or place.federation or later.files.size > _READ_AHEAD_BYTES:
-            return
-        if before.stream:
-            request = following(self._request(later, before), self._request(job, before), reading.result)
-            self._ahead = request, self._thread.submit(self._diff, request)
+        own = takewhile(lambda each: before.stream and each.position.stream == before.stream.name, later)
+        small = takewhile(lambda each: each.files.size <= _READ_AHEAD_BYTES and not each.position.federation, own)
+        requests = (self._request(self._job(each), before) for each in small)
+
+        def start(count: int, last: Answer) -> Future[list[Answer]] | None:
+            if not (batch := list(islice(requests, min(count, _MOST_AHEAD)))):
+                return None
+            return self._call(diff_in_turn, [following(batch[0], *last), *batch[1:]], _READ_AHEAD_BYTES)
+
+        def answers(batch: Future[list[Answer]] | None) -> Iterator[Answer]:
+            with suppress(ReaderFailed):  # it comes again with the save that caused it
+                while batch and (found := batch.result()):
+                    batch = start(2 * len(found), found[-1])
+                    yield from found
+
+        return answers(start(1, last))
 
     def _answer(self, request: DiffRequest) -> DiffResult:
-        ahead, self._ahead = self._ahead, None
-        if ahead and ahead[0] == request:
-            return ahead[1].result()
-        wait(ahead[1:] if ahead else ())  # or else a second reader would be started
-        return self._diff(request)
+        """What was read ahead is used only if the history asks for exactly the same."""
+        if self._ahead and (answer := next(self._ahead, None)) and answer[0] == request:
+            return answer[1]
+        self._ahead = None
+        return self._call(diff, request, request.new.files.size).result()
 
-    def _read(self, job: Job, before: Predecessors) -> Diffed | Failure | None:
+    def _read(self, request: DiffRequest, before: Predecessors) -> Diffed | Failure | None:
         """None for a save that changes under us. One that seems unfinished is looked at until it has rested."""
-        folder, request = self.folder, self._request(job, before)
+        folder, files = self.folder, request.new.files
         deadline = time.monotonic() + folder.quiet_seconds + _LOOK_AGAIN_SECONDS
         while True:
             try:
@@ -314,7 +328,7 @@ class _Examination:
                 return Failure(Status.UNREADABLE, f"its reader {error}")
             except CheckpointError as error:
                 may_be_unfinished = (
-                    error.status == Status.CORRUPT and time.time() - job.files.changed_at < folder.quiet_seconds
+                    error.status == Status.CORRUPT and time.time() - files.changed_at < folder.quiet_seconds
                 )
                 if not may_be_unfinished or time.monotonic() > deadline:
                     return Failure.of(error, unsure=isinstance(error, NotWeights))

@@ -131,7 +131,7 @@ class _Writer:
     def add_array(self, array: Array) -> tuple[int, int]:
         """Returns the number of its stack, and its place in that."""
         # Measured values hardly compress. Counters, flags and columns that are mostly zero do.
-        compress = array.size > _FEW and (array.dtype.kind != "f" or np.count_nonzero(array) < array.size / 2)
+        compress = array.size > _FEW and (array.dtype.kind != "f" or np.count_nonzero(array) < array.size / 4)
         number, stack = self._stacks.setdefault((array.dtype, array.shape, bool(compress)), (len(self._stacks), []))
         stack.append(array)
         return number, len(stack) - 1

@@ -1,4 +1,4 @@
-"""`doctor` reads a small save while it judges the one before."""
+"""`doctor` reads small saves while it judges the earlier ones."""
 
 import os
 from contextlib import closing
@@ -7,16 +7,17 @@ import pytest
 
 from monitor.config.loading import load
 from monitor.readers.pool import ReaderPool
+from monitor.readers.reading import diff_in_turn
 from monitor.reports import doctor
 from tests.support.daemon import save, weights
 
 
 class Counting(ReaderPool):
-    calls = 0
+    reads = 0
 
-    def call(self, *words, **options):
-        self.calls += 1
-        return super().call(*words, **options)
+    def call(self, task, request, *words, **options):
+        self.reads += len(request) if task is diff_in_turn else 1
+        return super().call(task, request, *words, **options)
 
 
 @pytest.mark.parametrize("is_steady", [True, False])
@@ -32,4 +33,4 @@ def test_the_diagnosis_is_the_same_and_a_steady_run_is_read_once(tmp_path, monke
             diagnosis = doctor.diagnose(load(None, {"quiet_seconds": 0}, [str(tmp_path)]), readers, lambda *_: None)
             found.append(([each.message for each in diagnosis.findings], diagnosis.streams[0].last_good))
     assert found[0] == found[1]
-    assert readers.calls == 16 if is_steady else found[0][0]
+    assert readers.reads == 16 if is_steady else found[0][0]
