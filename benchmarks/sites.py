@@ -122,6 +122,7 @@ def measure(server, site_count, rounds):
     viewer = server.token("viewer", "--role", "read")
     process = psutil.Process(server.start().process.pid)
     *sites, flooder = (Site(server, secret) for secret in secrets)
+    flooder.post(flooder.body())  # the first round waits until each site has said what it has
     numbers, pool = count(1), ThreadPoolExecutor(AT_ONCE)
 
     def cpu():

@@ -2,13 +2,20 @@
 
 import time
 
+import psutil
 import torch
 import transformers
 
 from benchmarks.common import report, scratch
 from monitor.hooks import HuggingFaceCallback
+from tests.support.daemon import query
 
 _SAVE_SECONDS = 60
+
+
+def children_cpu():
+    """Seconds, with those of the readers that have ended."""
+    return sum(sum(each.cpu_times()[:4]) for each in psutil.Process().children(recursive=True))
 
 
 class Clock(transformers.TrainerCallback):
@@ -21,9 +28,10 @@ class Clock(transformers.TrainerCallback):
         now = time.perf_counter()
         control.should_save = state.global_step == 1
         if self.first is None and now - self.began > 15:
-            self.first, control.should_save = (now, state.global_step), True
+            self.first, control.should_save, self.cpu = (now, state.global_step), True, -children_cpu()
         elif self.first and now - self.first[0] > _SAVE_SECONDS:
             self.pace = (state.global_step - self.first[1]) / (now - self.first[0])
+            self.cpu += children_cpu()
             control.should_training_stop = True
 
 
@@ -45,23 +53,26 @@ class Timed(HuggingFaceCallback):
 
 
 def train(is_watched):
-    """Steps a second, and the seconds that were spent in the callback."""
+    """Steps a second, the seconds spent in the callback, and the monitor's CPU seconds in the timed minute."""
     torch.manual_seed(0)
     config = transformers.GPT2Config(vocab_size=8192, n_positions=64, n_embd=384, n_layer=4, n_head=6)
     data = [{"input_ids": row, "labels": row} for row in torch.randint(512, (4096, 64))]
     with scratch() as folder:
         quiet = {"report_to": "none", "disable_tqdm": True, "logging_strategy": "no", "use_cpu": True}
-        saves = {"save_strategy": "no", "save_total_limit": 2, "max_steps": 10**6}
+        saves = {"save_steps": 10**6, "save_total_limit": 2, "max_steps": 10**6}
         args = transformers.TrainingArguments(folder / "run", per_device_train_batch_size=4, **quiet, **saves)
         clock, watcher = Clock(), Timed(state_dir=folder / "state")
         callbacks = [clock, watcher] if is_watched else [clock]
         transformers.Trainer(
             transformers.GPT2LMHeadModel(config), args, train_dataset=data, callbacks=callbacks
         ).train()
-        return clock.pace, watcher.spent
+        if is_watched:
+            assert len(query(f"sqlite:///{folder}/state/history.db", "select 1 from diff_history")) >= 2
+        return clock.pace, watcher.spent, clock.cpu
 
 
 if __name__ == "__main__":
-    (alone, _), (watched, spent) = train(False), train(True)
+    (alone, *_), (watched, spent, cpu) = train(False), train(True)
     report("steps a second, watched against alone", f"{watched / alone:.3f} ({watched:.2f} against {alone:.2f})")
     report("time inside the callback", f"{spent / (15 + _SAVE_SECONDS):.2%} of the training")
+    report("CPU of the monitor and its readers", f"{cpu:.1f} s in that minute")

@@ -285,14 +285,15 @@ def _in_parts(rows: Array) -> Iterator[Array]:
 
 
 def _look_up(connection: Connection, digests: Array) -> Array:
-    """The id for each of these digests, or -1."""
+    """The id for each of these digests, or -1. They come as one text, since fetching rows would take as long again."""
     order = np.argsort(digests)
-    query, wanted = f"SELECT digest, id FROM {tensor.name} WHERE digest", digests[order].tolist()
+    pairs, wanted = f"(digest || ',' || id, ',') FROM {tensor.name} WHERE digest", digests[order].tolist()
     if connection.dialect.name == "sqlite":
-        found = connection.exec_driver_sql(f"{query} IN ({', '.join('?' * len(wanted))})", tuple(wanted))
+        query, values = f"SELECT group_concat{pairs} IN ({', '.join('?' * len(wanted))})", tuple(wanted)
     else:
-        found = connection.exec_driver_sql(f"{query} = ANY(%s::bigint[])", (_array_literal(wanted),))
-    known, known_ids = np.fromiter(chain.from_iterable(found.all()), np.int64).reshape(-1, 2).T
+        query, values = f"SELECT string_agg{pairs} = ANY(%s::bigint[])", (_array_literal(wanted),)
+    found = connection.exec_driver_sql(query, values).scalar() or ""
+    known, known_ids = np.array(msgspec.json.decode(f"[{found}]"), np.int64).reshape(-1, 2).T
     ids = np.full(len(digests), -1)
     ids[order[np.searchsorted(digests[order], known)]] = known_ids
     return ids
