@@ -19,7 +19,7 @@ def children_cpu():
 
 
 class Clock(transformers.TrainerCallback):
-    """Saves at the start of a minute that it times. The monitor has started by then, and judged one save."""
+    """Saves at the start of a minute that it times. The monitor has judged one save a minute before."""
 
     def __init__(self):
         self.began, self.first = time.perf_counter(), None
@@ -27,7 +27,7 @@ class Clock(transformers.TrainerCallback):
     def on_step_end(self, args, state, control, **_):
         now = time.perf_counter()
         control.should_save = state.global_step == 1
-        if self.first is None and now - self.began > 15:
+        if self.first is None and now - self.began > _SAVE_SECONDS:
             self.first, control.should_save, self.cpu = (now, state.global_step), True, -children_cpu()
         elif self.first and now - self.first[0] > _SAVE_SECONDS:
             self.pace = (state.global_step - self.first[1]) / (now - self.first[0])
@@ -74,5 +74,5 @@ def train(is_watched):
 if __name__ == "__main__":
     (alone, *_), (watched, spent, cpu) = train(False), train(True)
     report("steps a second, watched against alone", f"{watched / alone:.3f} ({watched:.2f} against {alone:.2f})")
-    report("time inside the callback", f"{spent / (15 + _SAVE_SECONDS):.2%} of the training")
+    report("time inside the callback", f"{spent / (2 * _SAVE_SECONDS):.2%} of the training")
     report("CPU of the monitor and its readers", f"{cpu:.1f} s in that minute")

@@ -85,7 +85,8 @@ class _Zeros:
 
 MOST_BASES = 3
 _LARGEST_STEP = 1 << 62
-_WORTH_A_CACHE = 16 << 20
+_WORTH_A_CACHE, _WORTH_A_TENSOR = 16 << 20, 4096
+"""Bytes. A disk reads the second while one tensor's entry is parsed, which a copy that was read last is spared."""
 _BITS = dict.fromkeys(
     (
         *("max_abs_diff", "mean_abs_diff", "l2_distance", "relative_change", "cosine_similarity", "mean"),
@@ -257,11 +258,10 @@ def _key(target: Target) -> object:
 
 def diff(request: DiffRequest, progress: Progress) -> DiffResult:
     """Compare a checkpoint with the first base that can be read, or with nothing, and read the rest if asked."""
-    keys = [_key(way) for base in request.bases for way in _ways_to(base)]
-    known = {key: each for key, each in _last.items() if key in keys}
+    ways = [(index, way, _last.get(_key(way))) for index, base in enumerate(request.bases) for way in _ways_to(base)]
     _last.clear()
     new = request.new.open(progress)
-    result = _diff_weights(request, new, known, progress)
+    result = _diff_weights(request, new, ways, progress)
     _last[_key(request.new)] = new
     if request.rest is None:
         return result
@@ -370,11 +370,11 @@ def _read_rest(request: RestRequest, weights: Checkpoint, in_place: bool, progre
 
 
 def _diff_weights(
-    request: DiffRequest, new: Checkpoint, known: Mapping[object, Checkpoint], progress: Progress
+    request: DiffRequest, new: Checkpoint, ways: Sequence[tuple[int, Target, Checkpoint | None]], progress: Progress
 ) -> DiffResult:
-    for index, base in ((index, way) for index, each in enumerate(request.bases) for way in _ways_to(each)):
+    for index, base, known in ways:
         try:
-            result = _compare(request, new, base.open(progress, known.get(_key(base))), index, progress)
+            result = _compare(request, new, base.open(progress, known), index, progress)
             base.require_unchanged()
             return result
         except CheckpointError:
@@ -385,8 +385,9 @@ def _diff_weights(
 
 def _ways_to(base: Target) -> list[Target]:
     """A large original on a local disk goes before its copy, which we have dropped from the page cache."""
-    folder = base.files.folder
-    if base.snapshot and base.files.size >= _WORTH_A_CACHE and not (in_bucket(folder) or is_remote(Path(folder))):
+    folder, known = base.files.folder, _last.get(_key(base))
+    is_large = base.files.size >= _WORTH_A_CACHE + (_WORTH_A_TENSOR * len(known.tensors) if known else 0)
+    if base.snapshot and is_large and not (in_bucket(folder) or is_remote(Path(folder))):
         return [replace(base, snapshot=None, fingerprint=None), base]
     return [base]
 
