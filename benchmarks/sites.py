@@ -75,7 +75,7 @@ class Site:
         self.client = httpx.Client(
             base_url=server.url, headers=headers, verify=server.verify, trust_env=False, timeout=120, limits=LIMITS
         )
-        self.receipt, self.repeats = {}, 0
+        self.receipt = {}
         self.post(self.body())
 
     def body(self, **fields):
@@ -86,8 +86,7 @@ class Site:
         return gzip.compress(batch.model_dump_json(exclude_defaults=True).encode(), 3)
 
     def post(self, body):
-        while (answer := self.client.post(ROUTE, content=body)).status_code == 503 and self.repeats < 100:
-            self.repeats += 1  # as a site does
+        answer = self.client.post(ROUTE, content=body)
         if answer.status_code != 429:
             self.receipt = answer.raise_for_status().json()
             assert not self.receipt["refused"], self.receipt
@@ -161,7 +160,6 @@ def measure(server, site_count, rounds):
     report("A round's upload while a site floods", f"{play_round(flooding.start)[0] / upload:.2f} times as long")
     done.set()
     flooding.join()
-    report("Uploads that were answered with 503, and repeated", sum(site.repeats for site in sites))
     report("Findings", server.sql("select rule, client, count(*) from finding_history group by 1, 2"))
 
 

@@ -48,20 +48,22 @@ def set_spoilt_from(connection: Connection, federation: FederationRow, first: in
     if before is not None and (first is None or first > before):
         for stream in federations.global_streams(connection, federation.id):
             _make_good(connection, streams.locked(connection, stream.id), before, first)
-    hold_to_verdict(connection, federation.id)
+    for stream in federations.global_streams(connection, federation.id) if first is not None else ():
+        hold_to_verdict(connection, stream.id)
 
 
-def hold_to_verdict(connection: Connection, federation_id: int) -> None:
-    """Have no copy of a spoilt global model count as good, at any site."""
-    if (first := federations.by_id(connection, federation_id).spoilt_from) is None:
+def hold_to_verdict(connection: Connection, stream_id: int) -> None:
+    """Have none of a site's copies of a spoilt global model count as good. It locks no other site's stream."""
+    stream = streams.locked(connection, stream_id)
+    assert stream.federation_id is not None
+    if (first := federations.by_id(connection, stream.federation_id).spoilt_from) is None:
         return
-    for each in federations.global_streams(connection, federation_id):
-        stream, last_good = streams.locked(connection, each.id), checkpoints.of_stream(connection, each.id)
-        spoilt = federations.models_from(connection, stream.id, first, good=True)
-        stream = reconcile.mark_damaged(connection, stream, spoilt, for_good=False)
-        if last_good and last_good.position[1] >= first:
-            before = checkpoints.good_before(connection, stream.id, (0, first))
-            streams.save(connection, reconcile.with_last_good(connection, stream, before[0] if before else None))
+    last_good = checkpoints.of_stream(connection, stream.id)
+    spoilt = federations.models_from(connection, stream.id, first, good=True)
+    stream = reconcile.mark_damaged(connection, stream, spoilt, for_good=False)
+    if last_good and last_good.position[1] >= first:
+        before = checkpoints.good_before(connection, stream.id, (0, first))
+        streams.save(connection, reconcile.with_last_good(connection, stream, before[0] if before else None))
 
 
 def _make_good(connection: Connection, stream: StreamRow, first: int, end: int | None) -> None:

@@ -302,8 +302,9 @@ def _apply(tx: UploadTransaction, batch: protocol.Batch) -> list[protocol.Refusa
     each(RowKind.STREAM, batch.deleted_streams, _delete_stream, int)
     each(RowKind.ACTION, batch.actions, _take_action, lambda record: record.id)
     shared = [row for row in tx.streams.values() if isinstance(row, StreamRow) and row.id in tx.shared]
-    for federation_id in sorted({row.federation_id for row in shared if row.federation_id and row.client is None}):
-        global_model.hold_to_verdict(tx.connection, federation_id)  # the site may not have heard of it yet
+    for stream_id in sorted({row.id for row in shared if row.federation_id and row.client is None}):
+        if streams.find(tx.connection, stream_id):  # the batch may have deleted it
+            global_model.hold_to_verdict(tx.connection, stream_id)  # the site may not have heard of it yet
     return refused
 
 

@@ -12,7 +12,7 @@ from monitor.daemon.server import ServerTasks
 from monitor.history.rounds import WaitingRound, is_due, is_plausible, sites_behind
 from monitor.sites.export import PathHider
 from monitor.sites.protocol import MAX_JSON_BYTES
-from monitor.store import findings, sites, tokens
+from monitor.store import findings, sites, streams, tokens
 from monitor.store.sites import SiteRow
 from monitor.web.api import BURST_SECONDS, Allowances, parse_batch
 
@@ -74,6 +74,20 @@ def test_a_global_step_is_never_replaced_and_a_difference_is_a_finding(server, s
     assert ("oslo" in server.receipts[second].verdicts[0].message) == (second == "oslo")
     server.send("pune")
     assert server.receipts["pune"].verdicts == []
+
+
+def test_an_upload_to_a_spoilt_federation_locks_no_other_sites_stream(server):
+    """On Postgres, two uploads that each held their own would wait for one another."""
+    for site in ("oslo", "lima"):
+        server.send(site, **round_of(None))
+    with server.database.writing() as connection:
+        connection.exec_driver_sql("update ckptmon_federation set spoilt_from = 2")
+    second = round_of(None, number=2, row_id=2)
+    second["checkpoints"][0]["good"] = True
+    with server.database.reading() as other_upload:
+        streams.named(other_upload, "lima", "fl/global", lock=True)
+        assert server.send("oslo", **second) == []
+    assert server.sql("select count(*) from ckptmon_checkpoint where step = 2 and not good") == [(1,)]
 
 
 def test_a_site_cannot_judge_a_shared_round_or_close_the_servers_findings(server):
