@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from contextlib import closing
 
 from monitor.web.access import DaemonMonitor, FolderHealth, Health
 from tests.integration.web.browser import proxy
@@ -218,8 +219,13 @@ def test_an_incident_is_worked_on_postgres_through_tls_a_proxy_and_an_outage(vis
         finally:
             postgres.start()
         page.get_by_text("Last good checkpoint: step 20").wait_for()
-        visitor.faults[:] = [fault for fault in visitor.faults if "503" not in fault]
 
-        page.reload()
-        assert "Sign in" in visitor.press("Sign out")
+        with closing(page.context.new_page()) as other_tab:
+            other_tab.goto(url)
+            other_tab.get_by_role("button", name="Sign out").click()
+            other_tab.get_by_label("Token").wait_for()
+        page.bring_to_front()
+        notice.get_by_text("you are signed out").wait_for()
         assert "Sign in" in visitor.open(url)
+    # The browser logs each refused request for news. The sign-in page asks for none, so no more can follow.
+    visitor.faults[:] = [fault for fault in visitor.faults if not re.search("status of (401|503) ", fault)]
