@@ -35,7 +35,7 @@ _MOST_IN_BATCH, _BATCH_BYTES = 16, 16 << 20
 
 
 class NotTakenYet(Exception):
-    """The file changed before it was read, and nothing was lost. Its watcher will queue it again."""
+    """The file changed or moved before it was read, and nothing was lost. Its watcher will queue it again."""
 
 
 @dataclass(frozen=True)
@@ -174,7 +174,10 @@ class JobProcessor:
         except (Changed, Missing) as error:
             watcher = self.watchers[job.folder]
             watcher.look_again(job)
-            is_lost = isinstance(error, Missing) or (job.position.step is None and not isinstance(error, Touched))
+            if isinstance(error, Missing):
+                is_lost = not watcher.was_renamed(job.files)
+            else:
+                is_lost = job.position.step is None and not isinstance(error, Touched)
             if is_lost and watcher.is_watching:
                 return GONE
             raise NotTakenYet from error

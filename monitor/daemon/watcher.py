@@ -36,6 +36,7 @@ from monitor.saves.tracker import (
     lost_checkpoints,
     newest_of_each_stream,
     unseen_folders,
+    were_renamed,
 )
 from monitor.storage.events import Changes
 from monitor.storage.files import folder_identity
@@ -121,6 +122,10 @@ class FolderWatcher:
         self._requests.put(lambda: self._tracker.forget(job.files.path))
         self._requests.put(lambda: self._feed.list_again(job.files.folder))
         self.rescan()
+
+    def was_renamed(self, files: FileSet) -> bool:
+        """Whether files that have gone will be found under another name."""
+        return were_renamed([files], self._feed.listener)[0]
 
     def regrouped_near(self, position: StreamPosition) -> list[Regrouped]:
         return self._tracker.regrouped_near(position)

@@ -19,7 +19,9 @@ if TYPE_CHECKING:  # `doctor` needs no file events
 _AFTER_CLOSE, _AT_ONCE = 0.1, 0.01
 """A writer may open its file again, or move it."""
 _FASTEST_READ = 10e9
-"""Bytes a second. A file that changes while it is read is taken again, so that time counts toward its rest."""
+"""Bytes a second. A numbered save that changes while it is read is taken again, so that time counts toward its rest.
+
+A file without a step would count as overwritten, and its version as missed."""
 _AFTER_LAST_PART = 0.3
 _AFTER_INVALID_CLOSE = 5.0
 _SECOND = 10**9
@@ -96,7 +98,8 @@ def rest_needed(waiting: Waiting, activity: Sequence["FileActivity | None"], tim
     if waiting.incomplete:
         return min(times.incomplete, _AFTER_INVALID_CLOSE) if waiting.closed else times.incomplete
     if any(activity):
-        after_close = max(_AFTER_CLOSE - waiting.candidate.files.size / _FASTEST_READ, _AT_ONCE)
+        reading = 0 if waiting.candidate.position.step is None else waiting.candidate.files.size / _FASTEST_READ
+        after_close = max(_AFTER_CLOSE - reading, _AT_ONCE)
         return min(times.quiet, after_close if len(activity) == 1 else _AFTER_LAST_PART)
     return times.quiet
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path, PurePath
 
 from monitor.saves.completeness import HABIT, KnownFiles, Waiting, is_half_replaced, is_half_uploaded
-from monitor.saves.feed import ChangeFeed, Mode
+from monitor.saves.feed import ChangeFeed
 from monitor.saves.file_set import FileSet, same_but_for_mode
 from monitor.saves.members import Save
 from monitor.saves.scan import Candidate, Parts, Scanner
@@ -249,15 +249,13 @@ def lost_checkpoints(
         and not (path in present or f"{path}/".startswith(moved) or scanner.exists(candidate.files))
         and not tracker.is_remnant(candidate.files)
     ]
-    return without_late_renames(absent, changes, feed.listener) if absent and feed.mode is Mode.EVENTS else absent
+    renamed = were_renamed([each.files for each in absent], feed.listener)
+    return [each for each, was_renamed in zip(absent, renamed, strict=True) if not was_renamed]
 
 
-def without_late_renames(absent: Sequence[Candidate], changes: Changes, listener: Listener) -> list[Candidate]:
-    """Leave out what turns out to be renamed. A scan can see that a file has gone before the event tells why."""
-    paths = {each.files.path: _paths_and_folders(each.files) for each in absent}
-    unexplained = {name: each for name, each in paths.items() if not changes.removed(each)}
-    moved = dict(zip(unexplained, listener.await_moves([*unexplained.values()], _EVENT_DELAY_SECONDS), strict=True))
-    return [each for each in absent if not moved.get(each.files.path)]
+def were_renamed(absent: Sequence[FileSet], listener: Listener) -> list[bool]:
+    """Which of these live on under another name. A file can be seen to have gone before the event tells why."""
+    return listener.await_moves(list(map(_paths_and_folders, absent)), _EVENT_DELAY_SECONDS)
 
 
 def _paths_and_folders(files: FileSet) -> set[str]:

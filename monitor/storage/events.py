@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from watchdog import events
 from watchdog.observers import Observer
@@ -92,19 +92,18 @@ class Changes:
     """Files that moved on to another name."""
     moved_trees: set[str] = field(default_factory=set)
     created_trees: set[str] = field(default_factory=set)
-    deleted: set[str] = field(default_factory=set)
-    """Files and folders."""
     events_lost: bool = False
 
     def note(self, path: str) -> None:
         folder, _, name = path.rpartition("/")
         self.folders.setdefault(folder, set()).add(name)
 
-    def moved(self, paths: set[str]) -> bool:
-        return not (paths.isdisjoint(self.renamed) and paths.isdisjoint(self.moved_trees))
 
-    def removed(self, paths: set[str]) -> bool:
-        return self.moved(paths) or not paths.isdisjoint(self.deleted)
+class _Departure(NamedTuple):
+    """How a file or a folder left its path, and the monotonic time of that."""
+
+    is_move: bool
+    at: float
 
 
 def _stop_observer(observer: BaseObserver) -> None:
@@ -134,6 +133,7 @@ class Listener(events.FileSystemEventHandler):
         self._root, self._wake, self._ignored = str(root), wake, f"{ignored}/"
         self._lock = threading.Condition()
         self._activity: dict[str, FileActivity] = {}
+        self._departed: dict[str, _Departure] = {}
         self._changes = Changes()
         self._observer: BaseObserver | None = None
 
@@ -175,6 +175,7 @@ class Listener(events.FileSystemEventHandler):
         self._observer = None
         with self._lock:
             self._activity.clear()
+            self._departed.clear()
 
     def take_changes(self) -> Changes:
         with self._lock:
@@ -188,8 +189,11 @@ class Listener(events.FileSystemEventHandler):
     def await_moves(self, path_sets: Sequence[set[str]], seconds: float) -> list[bool]:
         """Wait until each set has a path that is deleted or moved, and say of which sets one was moved."""
         with self._lock:
-            self._lock.wait_for(lambda: all(map(self._changes.removed, path_sets)), seconds)
-            return [self._changes.moved(paths) for paths in path_sets]
+            self._lock.wait_for(lambda: all(map(self._departures, path_sets)), seconds if self.listening else 0)
+            return [any(each.is_move for each in self._departures(paths)) for paths in path_sets]
+
+    def _departures(self, paths: set[str]) -> list[_Departure]:
+        return [self._departed[path] for path in paths if path in self._departed]
 
     def activity(self, path: str) -> FileActivity | None:
         return self._activity.get(path)
@@ -203,6 +207,7 @@ class Listener(events.FileSystemEventHandler):
     def forget_older(self, before: float) -> None:
         with self._lock:
             self._activity = {path: heard for path, heard in self._activity.items() if heard.at > before}
+            self._departed = {path: left for path, left in self._departed.items() if left.at > before}
 
     def dispatch(self, event: events.FileSystemEvent) -> None:
         try:
@@ -229,11 +234,12 @@ class Listener(events.FileSystemEventHandler):
             self._changes.trees.add(self._root)
             self._changes.events_lost = True
             return True
+        self._departed.pop(target or source, None)
+        if (target or event.event_type == "deleted") and (event.is_directory or self._is_wanted(source)):
+            self._departed[source] = _Departure(bool(target), time.monotonic())
         if event.is_directory:
             self._changes.trees.update(filter(None, (source, target)))
             self._changes.moved_trees.update([source] if target else [])
-            if isinstance(event, events.DirDeletedEvent):
-                self._changes.deleted.add(source)
             if isinstance(event, events.DirCreatedEvent | events.DirMovedEvent):
                 self._changes.created_trees.add(target or source)
             return True
@@ -253,7 +259,6 @@ class Listener(events.FileSystemEventHandler):
             heard.at = time.monotonic()
         if isinstance(event, events.FileDeletedEvent):
             heard.writing = False
-            self._changes.deleted.add(path)
             if not heard.saves:
                 del self._activity[path]
         elif isinstance(event, events.FileMovedEvent) or (isinstance(event, events.FileClosedEvent) and heard.writing):

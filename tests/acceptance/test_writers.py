@@ -174,6 +174,29 @@ def test_renamed_files_and_folders_are_no_losses(daemon):
     assert daemon.findings() == []
 
 
+@pytest.mark.parametrize(
+    ("written", "old", "new"),
+    [
+        ("saving.safetensors", "saving.safetensors", "step-1.safetensors"),
+        ("step-9/model.safetensors", "step-9", "step-1"),
+    ],
+)
+def test_a_save_that_is_renamed_while_it_is_read_is_no_loss(daemons, written, old, new):
+    psutil = pytest.importorskip("psutil")
+    daemon = daemons(config='read_rate = "2MB"\nsnapshot = "none"').start()
+    path = save(daemon.root / written, weights(1, 1 << 19))
+
+    def is_being_read():
+        with suppress(psutil.NoSuchProcess):
+            return any(file.path == str(path) for reader in daemon.readers() for file in reader.open_files())
+
+    daemon.wait(lambda: daemon.metric("backlog_checkpoints") and is_being_read())
+    (daemon.root / old).rename(daemon.root / new)
+    daemon.wait_sql("select 1 from checkpoint_history where step = 1")
+    daemon.wait(lambda: daemon.metric("backlog_checkpoints") == 0)
+    assert (daemon.wait_recorded(1), daemon.findings()) == ([(1, "ok")], [])
+
+
 def test_the_trainer_never_notices_us(daemons):
     psutil = pytest.importorskip("psutil")
     daemon = daemons(config='read_rate = "20MB"').start()

@@ -15,7 +15,7 @@ from watchdog.observers.inotify_c import InotifyFD
 from monitor.saves.feed import ChangeFeed
 from monitor.saves.patterns import Grouping
 from monitor.saves.scan import Scanner
-from monitor.saves.tracker import FileTracker, lost_checkpoints, without_late_renames
+from monitor.saves.tracker import FileTracker, lost_checkpoints, were_renamed
 from monitor.storage.events import Changes, Listener
 from tests.support.commands import wait_for
 
@@ -98,8 +98,21 @@ def test_folders_that_are_not_scanned_take_no_watch(tmp_path):
 def test_the_event_that_explains_an_absence_may_come_after_the_scan(tmp_path, event, paths, is_lost):
     absent = Scanner(tmp_path, "w", Grouping()).imagine(("step-9",), "model.safetensors")
     listener = Listener(tmp_path, lambda: None, tmp_path / "state", lambda path: True)
+    listener.start()
     threading.Timer(0.02, listener.dispatch, [event(*(str(tmp_path / path) for path in paths))]).start()
-    assert without_late_renames([absent], Changes(), listener) == [absent] * is_lost
+    renamed = were_renamed([absent.files], listener)
+    listener.stop()
+    assert renamed == [not is_lost]
+
+
+def test_a_move_is_remembered_across_scans_until_its_path_is_used_again(tmp_path):
+    absent = Scanner(tmp_path, "w", Grouping()).imagine(("step-9",), "model.safetensors")
+    listener = Listener(tmp_path, lambda: None, tmp_path / "state", lambda path: True)
+    listener.dispatch(events.DirMovedEvent(absent.files.folder, str(tmp_path / "step-3")))
+    listener.take_changes()
+    assert were_renamed([absent.files], listener) == [True]
+    listener.dispatch(events.DirCreatedEvent(absent.files.folder))
+    assert were_renamed([absent.files], listener) == [False]
 
 
 @pytest.mark.parametrize("is_saved_again", [False, True])

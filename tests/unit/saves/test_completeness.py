@@ -124,8 +124,11 @@ def test_an_asynchronous_save_is_given_time_for_its_metadata(entry, is_overtaken
     assert completeness.rest_needed(waiting, [None], TIMES) == rest
 
 
-@pytest.mark.parametrize(("sizes", "rest"), [([8], 0.1), ([500e6], 0.05), ([2e9], 0.01), ([2e9, 2e9], 0.3)])
-def test_the_reading_of_a_closed_file_counts_toward_its_rest(sizes, rest):
+@pytest.mark.parametrize(
+    ("sizes", "step", "rest"),
+    [([8], 1, 0.1), ([500e6], 1, 0.05), ([2e9], 1, 0.01), ([2e9], None, 0.1), ([2e9, 2e9], 1, 0.3)],
+)
+def test_the_reading_of_a_numbered_file_counts_toward_its_rest(sizes, step, rest):
     files = FileSet("m", "m", "0", tuple(FileStat(str(at), int(size), 0, 0) for at, size in enumerate(sizes)))
-    waiting = completeness.Waiting(Candidate(files, StreamPosition("m", 1)), 0, 0)
+    waiting = completeness.Waiting(Candidate(files, StreamPosition("m", step)), 0, 0)
     assert completeness.rest_needed(waiting, [FileActivity(0, saves=1)] * len(sizes), TIMES) == pytest.approx(rest)
