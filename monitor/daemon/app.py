@@ -32,14 +32,8 @@ from monitor.history.reconcile import log_findings
 from monitor.readers.pool import ReaderPool
 from monitor.storage.connection import traffic
 from monitor.store import address, federations, streams
-from monitor.store.database import (
-    WRITE_SECONDS,
-    Database,
-    DatabaseBusy,
-    DatabaseFull,
-    DatabaseUnavailable,
-    SchemaMissing,
-)
+from monitor.store.database import WRITE_SECONDS, Database
+from monitor.store.failures import DatabaseBusy, DatabaseFull, DatabaseUnavailable, SchemaMissing
 from monitor.store.rows import StreamRow
 from monitor.util import logs
 from monitor.util.process import handle_signals, notify_systemd, release_freed_memory

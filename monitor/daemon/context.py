@@ -20,7 +20,8 @@ from monitor.readers.reading import Target
 from monitor.saves.file_set import FileSet
 from monitor.storage.paths import as_path
 from monitor.store import checkpoints
-from monitor.store.database import Database, SchemaMissing
+from monitor.store.database import Database
+from monitor.store.failures import SchemaMissing
 from monitor.store.rows import CheckpointRow
 from monitor.util import logs
 

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from sqlalchemy import ColumnElement, Connection, bindparam, func, literal, or_, select
 
 from monitor.store import checkpoints, findings, streams
-from monitor.store.database import replacing, upsert
 from monitor.store.rows import (
     AwaitingCheckpoint,
     Cause,
@@ -35,6 +34,7 @@ from monitor.store.schema import (
     superseded_update,
     update,
 )
+from monitor.store.upsert import replacing, upsert
 
 GLOBAL = ""
 """In place of a client's name, for the global model's step."""

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from sqlalchemy import ColumnElement, Connection, Text, and_, bindparam, exists, false, func, select
 
 from monitor.store import streams
-from monitor.store.database import upsert
 from monitor.store.rows import SERVER, Cause, CheckpointRow, FindingRow, Resolution, RowMapping, StreamRow, among
 from monitor.store.schema import checkpoint, delivery, finding, site, stream
+from monitor.store.upsert import upsert
 
 ROWS = RowMapping(finding, FindingRow)
 

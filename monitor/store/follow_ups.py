@@ -4,9 +4,9 @@ from collections.abc import Collection
 
 from sqlalchemy import ColumnElement, Connection, bindparam, select
 
-from monitor.store.database import upsert
 from monitor.store.rows import FollowUpKind, FollowUpRow, GateFigures, RowMapping
 from monitor.store.schema import checkpoint, follow_up, gate, stream
+from monitor.store.upsert import upsert
 
 _ROWS = RowMapping(follow_up, FollowUpRow)
 _u = follow_up.c

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, Select, func, literal, select
 
-from monitor.store.database import upsert
 from monitor.store.schema import action, checkpoint, diff, finding, outbox, round_, stream, update, upstream
+from monitor.store.upsert import upsert
 
 _o = outbox.c
 _LONGEST_STRIDE = 1 << 24

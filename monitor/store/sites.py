@@ -9,7 +9,6 @@ from sqlalchemy import Connection, bindparam, func, select
 
 from monitor.diff.names import layer_of
 from monitor.store import federations, findings, streams
-from monitor.store.database import replacing, upsert
 from monitor.store.outbox import RowKind
 from monitor.store.rows import SERVER as SERVER
 from monitor.store.rows import FindingRow, RoundRow, RowMapping, StreamRow, UpdateRow
@@ -30,6 +29,7 @@ from monitor.store.schema import (
     update,
 )
 from monitor.store.tokens import TokenRole
+from monitor.store.upsert import replacing, upsert
 
 
 @dataclass(frozen=True, slots=True)

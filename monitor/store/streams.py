@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from sqlalchemy import Connection, bindparam, func, select
 
 from monitor.evidence import OptimizerReport, SaveFacts
-from monitor.store.database import upsert
 from monitor.store.rows import DeclarationRow, RowMapping, StreamRow
 from monitor.store.schema import checkpoint, declaration, finding, folder, stream
+from monitor.store.upsert import upsert
 
 ROWS = RowMapping(stream, StreamRow, {"alias_rank": "standing"})
 DECLARATIONS = RowMapping(declaration, DeclarationRow)

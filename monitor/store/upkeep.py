@@ -11,10 +11,12 @@ from sqlalchemy import Connection, exists, select
 
 from monitor.errors import UserError
 from monitor.store import diffs, schema
-from monitor.store.database import VERSION_TABLE, Database, DatabaseFile
+from monitor.store.database import Database
+from monitor.store.migrating import VERSION_TABLE
 from monitor.store.outbox import RowKind
 from monitor.store.rows import among
 from monitor.store.schema import checkpoint, diff, federation, finding, forgotten, outbox, remote_row, stream
+from monitor.store.sqlite import DatabaseFile
 
 _DIFFS_AT_ONCE = 50
 

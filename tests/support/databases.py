@@ -7,7 +7,7 @@ table, are migrated as usual. And all engines of one kind share their compiled s
 from alembic import command
 from sqlalchemy import Dialect, Engine, create_engine, event
 
-from monitor.store.database import upgrade
+from monitor.store.migrating import upgrade
 
 migrate = command.upgrade
 _statements = []

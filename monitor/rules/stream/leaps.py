@@ -29,6 +29,7 @@ from monitor.rules.stream.measures import (
 )
 from monitor.util.text import counted
 
+_NEAR_LIMIT = FLOAT16_MAX / 2
 _MASK = re.compile(r"mask|attn\.bias$", re.IGNORECASE)
 
 
@@ -77,7 +78,7 @@ def _outlier(context: Context, settings: OutlierSettings) -> Iterator[Problem]:
     leap, before = context.column("leap"), context.column("before")
     was_held = leap > 0
     scores = np.where(watched & ~was_held, _leap_scores(context, settings), 0)
-    is_large = table.max_abs > min(settings.absurd, FLOAT16_MAX / 2)
+    is_large = table.max_abs > min(settings.absurd, _NEAR_LIMIT)
     if not (was_held | (scores > 0) | is_large).any():
         context.forget()
         return
@@ -143,8 +144,9 @@ def _leap_scores(context: Context, settings: OutlierSettings) -> Array:
     """0 for a tensor in which nothing leapt."""
     table, roles = context.table, context.roles
     move, size = table.max_abs_diff, table.root_size
-    if not ((table.max_abs > settings.value_factor * table.old_max_abs) | (move > table.old_max_abs / 2)).any():
-        return np.zeros(len(table))  # neither score below can pass 1
+    growth, is_far = table.max_abs / (settings.value_factor * table.old_max_abs), move > table.old_max_abs / 2
+    if not ((growth > 1) | is_far).any():
+        return np.zeros(len(table))
     peak = context.baseline.peak_move(context.span)
     moving = (roles.trained | (roles.copy & (table.max_abs > settings.absurd))) & (move > 0) & ~context.explained
     # A tensor that has hardly moved so far, as in a warm-up, may still move as the others do.
@@ -156,10 +158,10 @@ def _leap_scores(context: Context, settings: OutlierSettings) -> Array:
         context.common.near * ordinary_ratio, settings.alone * size
     )
     by_move = move / (settings.move_factor * usual)
-    by_value = table.max_abs / (np.where(peak > 0, 1, 2) * settings.value_factor * table.old_max_abs)
+    by_value = growth / np.where(peak > 0, 1, 2)
     scores = np.where((table.old_max_abs > 0) | (usual > 0), np.minimum(by_move, by_value), 0)
     # In a pretrained tensor with heavy tails, bad rows may stay below the largest value.
-    scores = np.fmax(scores, (peak > 0) * (move > table.old_max_abs / 2) * by_move / settings.hidden_factor)
+    scores = np.fmax(scores, (peak > 0) * is_far * by_move / settings.hidden_factor)
     leapt = moving & (table.numel >= settings.least_elements) & in_few_elements & (scores > 1)
     is_whole_model = leapt.sum() > max(FEW, settings.most_tensors * moving.sum())
     return np.where(leapt & (not is_whole_model), np.minimum(scores, HUGE), 0)
@@ -177,7 +179,7 @@ def _too_large(context: Context, settings: OutlierSettings, has_leapt: Array) ->
     has_moved = (table.l2_distance > 0) | context.column("near_limit", bool)
     has_appeared = value > settings.appeared * np.maximum(table.old_max_abs, 1)
     absurd = (value > settings.absurd) & (has_leapt | (stands_out & (is_weight | has_appeared)))
-    near_limit = (value > FLOAT16_MAX / 2) & ((stands_out & is_weight) | (is_float16 & has_moved))
+    near_limit = (value > _NEAR_LIMIT) & ((stands_out & is_weight) | (is_float16 & has_moved))
     is_mask = named_among(table, (absurd | near_limit) & ~has_leapt, _MASK.search)
     return absurd & ~is_mask, near_limit & ~is_mask
 
@@ -309,8 +311,8 @@ def _spike(context: Context, settings: SpikeSettings, moves: Array, span: float)
         return None, known
     moves, size, past = moves * table.is_kind(DiffKind.VALUE_CHANGED), table.root_size, baseline.updates(span)
     usual, peak = past.max(axis=0), baseline.peak_update(span)
-    if not (moves > settings.peak_factor * peak).any():
-        return None, np.zeros(len(table), bool)
+    if not (is_above_peak := moves > settings.peak_factor * peak).any():
+        return None, is_above_peak
     usual_per_element = (usual / size)[known]
     # A tensor that was frozen has no past, and may start to move like the fastest of the others.
     usual = np.where(known, usual, np.maximum(usual, usual_per_element.max() * size))

@@ -315,10 +315,12 @@ class DegenerateSettings(TensorRuleSettings):
         1e-4, "A matrix that halves to below this root mean square is gone.", why="Healthy ones stay above 1e-3."
     )
     dead_share: float = limit(
-        0.8, "This share of a layer's units must not be dead.", why="Healthy ReLU layers lose up to 0.7.", le=1
+        0.8, "This share of a layer's units must not be dead.", why="Healthy ReLU layers lose up to 0.7.", gt=0, le=1
     )
     all_dead: float = limit(0.95, "This share needs no second signal.", why="Next to nothing passes then.", le=1)
-    identical_share: float = limit(0.5, "Nor this share copies of each other.", why="Healthy ones have none.", le=1)
+    identical_share: float = limit(
+        0.5, "Nor this share copies of each other.", why="Healthy ones have none.", gt=0, le=1
+    )
     least_rank: float = limit(
         1.002, "Matrices below this stable rank have only one unit.", why="Training keeps it above 1.01.", gt=1
     )

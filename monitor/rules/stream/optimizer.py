@@ -216,7 +216,11 @@ class SetupSettings(TensorRuleSettings):
     )
     l2: float = limit(0.01, "Adam's L2 from this strength on was meant for AdamW.", why="As L2, 1e-3 is strong.")
     decay_per_step: float = limit(
-        0.005, "Decay must not take this share of a weight each step.", why="Healthy runs stay below 0.004.", lt=1
+        0.005,
+        "Decay must not take this share of a weight each step.",
+        why="Healthy runs stay below 0.004.",
+        gt=0,
+        lt=1,
     )
     vector_decay: float = limit(0.05, "Decay of norms and biases is noted from here.", why="AdamW's default is 0.01.")
     moment_margin: float = limit(

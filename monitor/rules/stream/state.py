@@ -111,9 +111,8 @@ class StreamState:
             )
             for name, state in header["rules"].items()
         }
-        if (
-            header["version"] < _VERSION and BASELINE not in rules and "update_spike" in rules
-        ):  # release 0.2 kept it there
+        # Release 0.2 kept the baseline with the spike rule.
+        if header["version"] < _VERSION and BASELINE not in rules and "update_spike" in rules:
             rules[BASELINE], rules["update_spike"] = _parted(rules["update_spike"])
         return cls(json.loads(_read(data, header["names"])), rules, list(map(_problem_from_json, header["problems"])))
 

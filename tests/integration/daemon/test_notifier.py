@@ -15,7 +15,8 @@ from monitor.daemon.notifier import Notifier
 from monitor.daemon.notify_sender import Kind
 from monitor.errors import UserError
 from monitor.store import address, findings, sites
-from monitor.store.database import Database, DatabaseBusy
+from monitor.store.database import Database
+from monitor.store.failures import DatabaseBusy
 from monitor.store.rows import FindingRow, RowMapping, StreamRow
 from monitor.store.schema import finding, stream
 from tests.support.commands import wait_for

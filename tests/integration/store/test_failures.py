@@ -8,7 +8,7 @@ import pytest
 from sqlalchemy.exc import DBAPIError
 
 from monitor.errors import ServiceUnavailable, UserError
-from monitor.store.database import DatabaseBusy, DatabaseFull, DatabaseUnavailable, SchemaMissing
+from monitor.store.failures import DatabaseBusy, DatabaseFull, DatabaseUnavailable, SchemaMissing
 from tests.support.commands import ckptmon
 
 COUNT_TO = "with recursive n(i) as (select 1 union all select i + 1 from n where i < {}) select count(*) from n"

@@ -12,8 +12,9 @@ from alembic.script import ScriptDirectory
 from sqlalchemy import inspect
 
 import monitor
-from monitor.store import address, database
-from monitor.store.database import REVISIONS, Database
+from monitor.store import address
+from monitor.store.database import Database
+from monitor.store.migrating import MIGRATIONS, REVISIONS
 from monitor.store.schema import metadata
 from tests.support.commands import ckptmon
 from tests.support.daemon import query, save, weights
@@ -77,5 +78,5 @@ def test_a_failed_transaction_leaves_nothing(database_url):
 def test_no_query_needs_a_newer_sqlite_than_3_34():
     """`.ci/versions oldest` runs a daemon on that version; this also reaches the queries that it does not."""
     newer = re.compile(r"\.returning\(|\bRETURNING (id|\*)|DROP COLUMN|full=True")
-    files = [*Path(monitor.__file__).parent.rglob("*.py"), *database.MIGRATIONS.rglob("*.py")]
+    files = [*Path(monitor.__file__).parent.rglob("*.py"), *MIGRATIONS.rglob("*.py")]
     assert [str(file) for file in files if newer.search(file.read_text())] == []

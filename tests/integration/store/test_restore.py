@@ -8,7 +8,9 @@ import pytest
 from alembic import command
 from alembic.config import Config
 
-from monitor.store.database import EMPTY_POSTGRES_SECONDS, MIGRATIONS, REVISIONS, SETTLE_SECONDS, SchemaMissing
+from monitor.store.database import EMPTY_POSTGRES_SECONDS, SETTLE_SECONDS
+from monitor.store.failures import SchemaMissing
+from monitor.store.migrating import MIGRATIONS, REVISIONS
 from tests.support.daemon import query
 
 INSERT = "insert into ckptmon_federation (site, name, delta_votes) values ('', '{}', 0)"

@@ -79,9 +79,8 @@ def browser():
     """By module, since Playwright's event loop would be in the way of other tests in this process."""
     playwright = pytest.importorskip("playwright.sync_api")
     offline = ["--host-resolver-rules=MAP * ~NOTFOUND , EXCLUDE 127.0.0.1", "--disable-gpu"]
-    chromium = shutil.which("chromium-headless-shell") or program(
-        "chromium"
-    )  # the same engine, without a window's cost
+    # The shell is the same engine, without a window's cost.
+    chromium = shutil.which("chromium-headless-shell") or program("chromium")
     with (
         playwright.sync_playwright() as driver,
         closing(driver.chromium.launch(executable_path=chromium, args=offline)) as browser,

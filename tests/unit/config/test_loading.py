@@ -74,6 +74,14 @@ def test_all_faults_at_once_by_key(file):
 
 
 @pytest.mark.parametrize(
+    "key", ["degenerate_weights.identical_share", "degenerate_weights.dead_share", "optimizer_setup.decay_per_step"]
+)
+def test_a_limit_that_a_score_is_divided_by_cannot_be_zero(file, key):
+    (fault,) = faults(file, f"rules.{key} = 0")
+    assert (key in fault, "greater than 0" in fault) == (True, True)
+
+
+@pytest.mark.parametrize(
     ("text", "cause"),
     [
         ('[watch]\npath = "a"', "[[watch]]"),

@@ -11,7 +11,7 @@ from monitor.history.job import Job
 from monitor.readers.pool import ReaderFailed
 from monitor.saves.file_set import FileSet
 from monitor.saves.streams import StreamPosition
-from monitor.store.database import SchemaMissing
+from monitor.store.failures import SchemaMissing
 from monitor.util.backoff import Backoff
 from tests.support.commands import wait_for
 
