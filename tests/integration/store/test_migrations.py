@@ -45,7 +45,7 @@ def test_migrations_make_the_schema_and_the_views(database_url):
 
 
 def test_every_migration_is_known():
-    scripts = ScriptDirectory(str(database.MIGRATIONS))
+    scripts = ScriptDirectory(str(MIGRATIONS))
     assert [script.revision for script in scripts.walk_revisions()][::-1] == REVISIONS
 
 
