@@ -2,6 +2,7 @@
 
 import time
 
+import numpy as np
 import psutil
 import torch
 import transformers
@@ -22,15 +23,15 @@ class Clock(transformers.TrainerCallback):
     """Saves at the start of a minute that it times. The monitor has judged one save a minute before."""
 
     def __init__(self):
-        self.began, self.first = time.perf_counter(), None
+        self.began, self.first, self.ends = time.perf_counter(), None, []
 
     def on_step_end(self, args, state, control, **_):
         now = time.perf_counter()
         control.should_save = state.global_step == 1
+        self.ends += [now] if now - self.began > _SAVE_SECONDS else []
         if self.first is None and now - self.began > _SAVE_SECONDS:
-            self.first, control.should_save, self.cpu = (now, state.global_step), True, -children_cpu()
-        elif self.first and now - self.first[0] > _SAVE_SECONDS:
-            self.pace = (state.global_step - self.first[1]) / (now - self.first[0])
+            self.first, control.should_save, self.cpu = now, True, -children_cpu()
+        elif self.first and now - self.first > _SAVE_SECONDS:
             self.cpu += children_cpu()
             control.should_training_stop = True
 
@@ -53,7 +54,10 @@ class Timed(HuggingFaceCallback):
 
 
 def train(is_watched):
-    """Steps a second, the seconds spent in the callback, and the monitor's CPU seconds in the timed minute."""
+    """The timed minute's steps a second, those times its median step, the callback's seconds and the monitor's CPU.
+
+    The second figure does not drift with the machine's speed. It shows what is lost around a save, but no steady load.
+    """
     torch.manual_seed(0)
     config = transformers.GPT2Config(vocab_size=8192, n_positions=64, n_embd=384, n_layer=4, n_head=6)
     data = [{"input_ids": row, "labels": row} for row in torch.randint(512, (4096, 64))]
@@ -68,11 +72,16 @@ def train(is_watched):
         ).train()
         if is_watched:
             assert len(query(f"sqlite:///{folder}/state/history.db", "select 1 from diff_history")) >= 2
-        return clock.pace, watcher.spent, clock.cpu
+        steps = np.diff(clock.ends)
+        return 1 / steps.mean(), np.median(steps) / steps.mean(), watcher.spent, clock.cpu
 
 
 if __name__ == "__main__":
-    (alone, *_), (watched, spent, cpu) = train(False), train(True)
-    report("steps a second, watched against alone", f"{watched / alone:.3f} ({watched:.2f} against {alone:.2f})")
+    order = np.array([False, True, True, False, False, True])
+    turns = np.array([train(is_watched) for is_watched in order])
+    for column, what in enumerate(("steps a second", "the same, times the median step")):
+        watched, alone = turns[order, column], turns[~order, column]
+        report(what, f"{watched.mean() / alone.mean():.3f} times: {watched.round(3)} watched, {alone.round(3)} alone")
+    spent, cpu = turns[order, 2:].mean(axis=0)
     report("time inside the callback", f"{spent / (2 * _SAVE_SECONDS):.2%} of the training")
     report("CPU of the monitor and its readers", f"{cpu:.1f} s in that minute")
