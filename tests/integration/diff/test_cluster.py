@@ -102,6 +102,18 @@ def test_a_whole_saves_evidence_equals_the_local_one(cluster, onlooker, tmp_path
     assert results[1].comparison.diffs.zero_rows[0] == 3
 
 
+def test_the_daemon_stores_the_same_evidence(cluster, onlooker, daemons):
+    stored, tasks = [], []
+    for flags in ([], ["--scheduler", cluster.address]):
+        daemon = daemons(flags=flags)
+        daemon.paths = [WRITTEN / "zero2"]
+        daemon.once()
+        stored.append(daemon.sql("select data from ckptmon_evidence") + daemon.sql("select * from ckptmon_tensor_diff"))
+        tasks.append(onlooker.run_on_scheduler(lambda dask_scheduler: dask_scheduler.n_tasks))
+    assert (stored[1], tasks[1] > tasks[0]) == (stored[0], True)
+    assert daemon.sql("select step, optimizer_step from checkpoint_history order by step") == [(1, 1), (2, 2)]
+
+
 def test_values_in_memory_stay_here(cluster, onlooker):
     pieces = [Piece((Span("w", None, InMemory(np.arange(4.0)), 0, 4),), Method(0, compiled=False))]
     before = onlooker.run_on_scheduler(lambda dask_scheduler: dask_scheduler.n_tasks)
