@@ -19,7 +19,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import Connection, func
+from sqlalchemy import Connection, bindparam, func
 from sqlalchemy import select as query
 from xxhash import xxh3_64_hexdigest
 
@@ -43,6 +43,12 @@ _LOOK_FOR_DAEMON_SECONDS = 2.0
 _AFTER_PARENT_SECONDS = 30
 _OUT_OF_ORDER = 50
 """With several writers, a row can appear after so many that have higher ids."""
+# Each poll asks these two on the trainer's cores, and building one costs more than running it.
+_c, _f = schema.checkpoint.c, schema.finding.c
+_RECENT_SAVES = query(_c.id).where(_c.id > bindparam("after"))
+_RAISED = query(_f.id, _f.checkpoint_id).where(
+    _f.stream_id.in_(bindparam("streams", expanding=True)), _f.created_at >= bindparam("since")
+)
 
 
 def main() -> None:
@@ -147,6 +153,13 @@ def _is_within(path: str, folders: Iterable[str]) -> bool:
     return any(real(path).is_relative_to(real(folder)) for folder in folders)
 
 
+def _awaited(connection: Connection, checkpoint_ids: Iterable[int]) -> set[int]:
+    """Those of these saves whose training state is still to be looked at."""
+    queue = schema.follow_up.c
+    is_awaited = among(queue.checkpoint_id, checkpoint_ids) & (queue.kind == FollowUpKind.TRAINING_STATE)
+    return set(connection.scalars(query(queue.checkpoint_id).where(is_awaited)))
+
+
 @dataclass(slots=True)
 class News:
     """What the history has gained about this training's saves."""
@@ -170,9 +183,7 @@ class News:
             database.require_current()
         with database.reading() as connection:
             self._note_rows(connection)
-            queue = schema.follow_up.c
-            is_awaited = among(queue.checkpoint_id, self._unjudged) & (queue.kind == FollowUpKind.TRAINING_STATE)
-            awaited = set(connection.scalars(query(queue.checkpoint_id).where(is_awaited))) if self._unjudged else ()
+            awaited = _awaited(connection, self._unjudged) if self._unjudged else ()
             judged = [row for row in self._unjudged.values() if row.id not in awaited]
             for finding in self._findings(connection, {row.stream_id for row in judged}):
                 self._tell_finding(finding)
@@ -195,10 +206,10 @@ class News:
                     self._tell_resume(connection, stream_id)
 
     def _note_rows(self, connection: Connection) -> None:
-        table, folders = schema.checkpoint.c, [str(folder.path) for folder in self.settings.watch]
+        folders = [str(folder.path) for folder in self.settings.watch]
         if self._after_id is None:
-            self._after_id = connection.scalar(query(func.max(table.id)).where(table.seen_at < self.since)) or 0
-        recent = connection.scalars(query(table.id).where(table.id > self._after_id - _OUT_OF_ORDER)).all()
+            self._after_id = connection.scalar(query(func.max(_c.id)).where(_c.seen_at < self.since)) or 0
+        recent = connection.scalars(_RECENT_SAVES, {"after": self._after_id - _OUT_OF_ORDER}).all()
         for row in filter(None, [checkpoints.by_id(connection, each) for each in sorted(set(recent) - self._seen)]):
             is_new = row.seen_at >= self.since and (row.modified_at or row.seen_at) >= self.since
             if is_new and _is_within(row.path, folders):
@@ -208,10 +219,9 @@ class News:
 
     def _findings(self, connection: Connection, just_judged: set[int]) -> list[FindingRow]:
         """The new ones and, since a fault that comes back raises none, those that a save of ours still has."""
-        table = schema.finding.c
-        is_new = among(table.stream_id, self._streams) & (table.created_at >= self.since) & ~among(table.id, self._told)
-        new = findings.ROWS.all(connection, findings.ROWS.select.where(is_new)) if self._streams else []
-        found = {row.id: row for row in new if row.checkpoint_id in self._ours}
+        raised = connection.execute(_RAISED, {"streams": list(self._streams), "since": self.since}).all()
+        new = [each.id for each in raised if each.checkpoint_id in self._ours and each.id not in self._told]
+        found = {each: row for each in new if (row := findings.by_id(connection, each))}
         for stream_id in just_judged:
             if streams.by_id(connection, stream_id).head_id in self._ours:
                 causes = verdict(connection, stream_id).causes

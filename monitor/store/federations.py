@@ -53,6 +53,9 @@ _OF_CLIENT = _IN_ROUND.where(_u.client == bindparam("who"))
 _CHANGE_UPDATE = update.update().where(
     _u.federation_id == bindparam("of"), _u.round == bindparam("number"), _u.client == bindparam("who")
 )
+_HAS_WORK = stream.c.federation_id.in_(select(_u.federation_id).where(_u.state == UpdateState.READY))
+_FIRST_WITH_WORK = select(func.min(stream.c.id)).where(stream.c.site == bindparam("site"), _HAS_WORK)
+_WITH_WORK = streams.ROWS.select.where(stream.c.id.in_(_FIRST_WITH_WORK.group_by(stream.c.federation_id)))
 _VERDICT_COLUMNS = (
     *("state", "flags", "norm_ratio", "own_cosine"),
     *("nearest_client", "nearest_cosine", "global_cosine", "weight", "measures"),
@@ -215,10 +218,7 @@ def join(connection: Connection, row: StreamRow, site_name: str, name: str) -> i
 
 def with_work(connection: Connection, site: str) -> list[StreamRow]:
     """For each of this site's federations that has updates to judge, one of its streams here."""
-    waiting = select(_u.federation_id).where(_u.state == UpdateState.READY)
-    first = select(func.min(stream.c.id)).where(stream.c.site == site, stream.c.federation_id.in_(waiting))
-    query = streams.ROWS.select.where(stream.c.id.in_(first.group_by(stream.c.federation_id)))
-    return streams.ROWS.all(connection, query)
+    return streams.ROWS.all(connection, _WITH_WORK, {"site": site})
 
 
 def hand_over_to_server(connection: Connection) -> None:
