@@ -219,6 +219,7 @@ def test_an_incident_is_worked_on_postgres_through_tls_a_proxy_and_an_outage(vis
         finally:
             postgres.start()
         page.get_by_text("Last good checkpoint: step 20").wait_for()
+        assert [fault for fault in visitor.faults if "status of 503 " not in fault] == []
 
         with closing(page.context.new_page()) as other_tab:
             other_tab.goto(url)
